@@ -1,0 +1,50 @@
+# Every target sets up what it needs: .venv, torch, an MPI and the build.
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+export PATH := $(BIN):$(PATH)
+export MAX_JOBS ?= $(shell nproc)
+
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
+CPP = $(shell find csrc benchmarks tests -name "*.cpp" -o -name "*.h")
+
+.PHONY: demo test bench lint format build mpi clean
+
+demo: build
+	$(BIN)/python -m torch_pgx run -n 2 examples/train_distilgpt2.py $(ARGS)
+
+test: build
+	$(BIN)/python -m pytest $(ARGS)
+
+bench: build
+	$(BIN)/python -m benchmarks $(ARGS)
+
+lint: .venv/ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(CPP)
+	$(BIN)/mypy
+
+format: .venv/ready
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+	$(BIN)/clang-format -i $(CPP)
+
+# In place, because `pip install -e` would compile everything again each time.
+build: .venv/ready mpi
+	$(BIN)/python setup.py --quiet build_ext --inplace
+
+mpi:
+	@if ! { echo '#include <mpi.h>' | $${MPICC:-mpicc} -E -x c - && command -v mpiexec; } >/dev/null 2>&1; then \
+		command -v apt-get >/dev/null || { echo "Install an MPI and put mpicc and mpiexec on PATH."; exit 1; }; \
+		$(SUDO) apt-get update && \
+		$(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -y g++ libopenmpi-dev openmpi-bin; \
+	fi
+
+.venv/ready: requirements-dev.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install -r requirements-dev.txt
+	echo "$(CURDIR)" > "$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')/torch_pgx.pth"
+	touch $@
+
+clean:
+	rm -rf build torch_pgx/_mpi/*.so

@@ -1,0 +1,8 @@
+import os
+
+pytest_plugins = ["torch_pgx.testing", "pytester"]
+
+# Tests talk over loopback only.
+os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+os.environ.setdefault("OMPI_MCA_oob_tcp_if_include", "lo")
+os.environ.setdefault("OMPI_MCA_btl_tcp_if_include", "lo")

@@ -1,0 +1,74 @@
+#pragma once
+
+#include <thread>
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+
+#include "core/checker.h"
+
+namespace pgx {
+
+// Turns every entry point of c10d::Backend into one checked Request. A backend implements `start`.
+class Backend : public c10d::Backend {
+ public:
+  using WorkPtr = c10::intrusive_ptr<c10d::Work>;
+  using Tensors = std::vector<at::Tensor>;
+  using TensorLists = std::vector<Tensors>;
+
+  Backend(std::string name, int rank, int size, Timeout timeout);
+
+  const std::string getBackendName() const override { return name_; }
+  void setTimeout(Timeout timeout) override { timeout_ = timeout; }
+  void setSequenceNumberForGroup() override {}  // every rank starts at zero
+  uint64_t getSequenceNumberForGroup() override { return sequence_; }
+  void startCoalescing() override;
+  WorkPtr endCoalescing() override;
+
+  WorkPtr barrier(const c10d::BarrierOptions& opts) override;
+  WorkPtr broadcast(Tensors& tensors, const c10d::BroadcastOptions& opts) override;
+  WorkPtr allreduce(Tensors& tensors, const c10d::AllreduceOptions& opts) override;
+  WorkPtr allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& opts) override;
+  WorkPtr allreduce_coalesced(Tensors& tensors, const c10d::AllreduceCoalescedOptions& opts) override;
+  WorkPtr reduce(Tensors& tensors, const c10d::ReduceOptions& opts) override;
+  WorkPtr allgather(TensorLists& outputs, Tensors& inputs, const c10d::AllgatherOptions& opts) override;
+  WorkPtr _allgather_base(at::Tensor& output, at::Tensor& input, const c10d::AllgatherOptions& opts) override;
+  WorkPtr allgather_coalesced(TensorLists& outputs, Tensors& inputs, const c10d::AllgatherOptions& opts) override;
+  WorkPtr allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs, const c10d::AllgatherOptions& opts) override;
+  WorkPtr gather(TensorLists& outputs, Tensors& inputs, const c10d::GatherOptions& opts) override;
+  WorkPtr scatter(Tensors& outputs, TensorLists& inputs, const c10d::ScatterOptions& opts) override;
+  WorkPtr reduce_scatter(Tensors& outputs, TensorLists& inputs, const c10d::ReduceScatterOptions& opts) override;
+  WorkPtr _reduce_scatter_base(at::Tensor& output, at::Tensor& input, const c10d::ReduceScatterOptions& opts) override;
+  WorkPtr reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs, const c10d::ReduceScatterOptions& opts) override;
+  WorkPtr alltoall_base(at::Tensor& output, at::Tensor& input, std::vector<int64_t>& outputRows, std::vector<int64_t>& inputRows, const c10d::AllToAllOptions& opts) override;
+  WorkPtr alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAllOptions& opts) override;
+  WorkPtr send(Tensors& tensors, int destination, int tag) override;
+  WorkPtr recv(Tensors& tensors, int source, int tag) override;
+  WorkPtr recvAnysource(Tensors& tensors, int tag) override;
+
+ protected:
+  // May finish a synchronous request at once and return null, as torch's NCCL backend does.
+  virtual WorkPtr start(const Request& request) = 0;
+
+ private:
+  Checker check(Kind kind) const { return {name_, kind, rank_, size_}; }
+  Operation describeAllReduce(const at::Tensor& tensor, const c10d::ReduceOp& op) const;
+  Operation describeAllGather(const at::Tensor& output, const at::Tensor& input) const;
+  Operation describeReduceScatter(const at::Tensor& output, const at::Tensor& input, const c10d::ReduceOp& op) const;
+  Operation describeRecv(const Tensors& tensors, std::optional<int> source, int tag) const;
+
+  template <typename Opts>
+  WorkPtr submit(Operation&& operation, const Opts& opts);
+  // Submits `describe(i)` for every input, as one request.
+  template <typename Opts, typename Describe>
+  WorkPtr submitEach(Kind kind, size_t inputs, size_t outputs, const Opts& opts, Describe describe);
+  WorkPtr submit(Request&& request, Timeout timeout, bool async);
+
+  const std::string name_;
+  std::atomic<Timeout> timeout_;
+  std::atomic<uint64_t> sequence_{0};
+  // Calls in a coalescing block start at once, since none of them can hold up another. The block
+  // only collects their handles, for the thread that opened it.
+  std::atomic<std::thread::id> coalescer_;
+  std::vector<WorkPtr> coalesced_;
+};
+
+}  // namespace pgx

@@ -1,0 +1,38 @@
+#include "core/operation.h"
+
+#include <array>
+
+namespace pgx {
+
+const char* dtypeName(int8_t dtype) {
+  static const auto names = [] {
+    std::array<std::string, static_cast<size_t>(at::ScalarType::NumOptions)> all;
+    for (size_t i = 0; i < all.size(); ++i) {
+      const auto type = static_cast<at::ScalarType>(i);
+      all[i] = type == at::ScalarType::Undefined ? "undefined" : c10::getDtypeNames(type).first;
+    }
+    return all;
+  }();
+  return names.at(dtype).c_str();
+}
+
+std::vector<at::Tensor> Request::results() const {
+  std::vector<at::Tensor> results;
+  for (const Operation& operation : operations) {
+    const Side& side = kind() == Kind::Send ? operation.input : operation.output;
+    results.insert(results.end(), side.tensors.begin(), side.tensors.end());
+  }
+  return results;
+}
+
+std::string Request::label(const std::string& group) const {
+  if (sequence != 0) {
+    return c10::str(name(kind()), " (collective ", sequence, " of group \"", group, "\")");
+  }
+  const int peer = operations[0].signature.root;
+  return c10::str(name(kind()), kind() == Kind::Send ? " to " : " from ",
+                  peer == kAnySource ? "any rank" : c10::str("rank ", peer), " (tag ",
+                  operations[0].tag, ", group \"", group, "\")");
+}
+
+}  // namespace pgx

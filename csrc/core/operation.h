@@ -1,0 +1,54 @@
+// The checked description that every entry point of c10d::Backend is turned into.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <c10/util/SmallVector.h>
+
+#include <string>
+#include <vector>
+
+#include "core/transport.h"
+
+namespace pgx {
+
+// The inputs or the outputs of an operation.
+struct Side {
+  // One tensor, one for each rank, or none on a rank that has no such side.
+  c10::SmallVector<at::Tensor, 1> tensors;
+  // Whether the one tensor holds a part for each rank, one after another.
+  bool flat = false;
+  // Elements in each of those parts. Empty if they are equal.
+  std::vector<int64_t> counts;
+};
+
+struct Operation {
+  Signature signature;  // its root is the peer of a send or receive
+  Side input;
+  Side output;  // also the input of a collective that works in place
+  double factor = 1;
+  int tag = 0;
+
+  bool readsOutput(int rank) const {
+    return inPlace(signature.kind) && (signature.kind != Kind::Broadcast || signature.root == rank);
+  }
+  bool writesOutput(int rank) const {
+    return signature.kind == Kind::Broadcast ? signature.root != rank
+                                             : signature.kind != Kind::Reduce || signature.root == rank;
+  }
+};
+
+// One call to a backend. A coalesced call has several operations.
+struct Request {
+  c10::SmallVector<Operation, 1> operations;
+  Timeout timeout{0};
+  uint64_t sequence = 0;  // counts the group's collectives from 1; zero for a send or receive
+  bool async = true;
+
+  Kind kind() const { return operations[0].signature.kind; }
+  // What the call's future holds.
+  std::vector<at::Tensor> results() const;
+  // Such as `all_reduce (collective 41 of group "0")`.
+  std::string label(const std::string& group) const;
+};
+
+}  // namespace pgx

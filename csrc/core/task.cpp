@@ -1,0 +1,35 @@
+#include "core/task.h"
+
+#include <utility>
+
+namespace pgx {
+
+void Task::finish(std::exception_ptr error) {
+  error_ = conclude(std::move(error));
+  std::function<void()> callback;
+  {
+    std::lock_guard lock(mutex_);
+    done_.store(true, std::memory_order_release);
+    callback = std::exchange(callback_, nullptr);
+  }
+  ended_.notify_all();
+  if (callback) {
+    callback();
+  }
+}
+
+bool Task::waitFor(Timeout timeout) {
+  std::unique_lock lock(mutex_);
+  return ended_.wait_for(lock, std::min(timeout, kForever), [&] { return done(); });
+}
+
+bool Task::onFinish(std::function<void()> callback) {
+  std::lock_guard lock(mutex_);
+  if (done()) {
+    return false;
+  }
+  callback_ = std::move(callback);
+  return true;
+}
+
+}  // namespace pgx

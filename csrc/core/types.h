@@ -1,0 +1,104 @@
+// The words that every layer uses. Nothing here depends on torch.
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+namespace pgx {
+
+using Clock = std::chrono::steady_clock;
+using Timeout = std::chrono::milliseconds;
+using Bytes = std::span<std::byte>;
+
+// A clock's nanoseconds overflow after 292 years, and people do ask for timedelta.max.
+constexpr Timeout kForever = std::chrono::years(100);
+
+constexpr size_t kCacheLine = 64;
+
+enum class Kind : uint8_t {
+  Barrier,
+  Broadcast,
+  AllReduce,
+  SparseAllReduce,
+  Reduce,
+  AllGather,
+  Gather,
+  Scatter,
+  ReduceScatter,
+  AllToAll,
+  Send,
+  Recv,
+};
+
+enum class Reduction : uint8_t { None, Sum, Avg, PremulSum, Product, Min, Max, And, Or, Xor };
+
+// What a reduction computes on. A complex number is two of its real type.
+enum class Element : uint8_t {
+  Opaque,  // can be moved, not reduced
+  Bool,
+  Int8,
+  Int16,
+  Int32,
+  Int64,
+  UInt8,
+  UInt16,
+  UInt32,
+  UInt64,
+  Float8E4M3,
+  Float8E4M3Fnuz,
+  Float8E5M2,
+  Float8E5M2Fnuz,
+  Float8E8M0,
+  Float16,
+  BFloat16,
+  Float32,
+  Float64,
+};
+
+constexpr bool isFloating(Element element) {
+  return element >= Element::Float8E4M3;
+}
+
+constexpr bool inPlace(Kind kind) {
+  return kind == Kind::Broadcast || kind == Kind::AllReduce || kind == Kind::Reduce;
+}
+
+constexpr bool hasRoot(Kind kind) {
+  return kind == Kind::Broadcast || kind == Kind::Reduce || kind == Kind::Gather ||
+         kind == Kind::Scatter;
+}
+
+// The names that torch.distributed gives them.
+const char* name(Kind kind);
+const char* name(Reduction reduction);
+
+// At most `length` bytes from `offset` on; empty past the end.
+inline Bytes window(Bytes bytes, size_t offset, size_t length) {
+  offset = std::min(offset, bytes.size());
+  return bytes.subspan(offset, std::min(length, bytes.size() - offset));
+}
+
+constexpr size_t roundUp(size_t value, size_t unit) {
+  return (value + unit - 1) / unit * unit;
+}
+
+constexpr size_t roundDown(size_t value, size_t unit) {
+  return value / unit * unit;
+}
+
+// Share `rank` of `bytes` cut into `size` shares of whole cache lines, and so of whole elements.
+inline Bytes share(Bytes bytes, int rank, int size) {
+  const size_t length = roundUp((bytes.size() + size - 1) / size, kCacheLine);
+  return window(bytes, rank * length, length);
+}
+
+// Folds `value` into a hash.
+constexpr uint64_t mix(uint64_t hash, uint64_t value) {
+  hash = (hash ^ value) * 0x9e3779b97f4a7c15ULL + 1;
+  return hash ^ (hash >> 29);
+}
+
+}  // namespace pgx

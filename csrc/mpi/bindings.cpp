@@ -1,0 +1,93 @@
+#include <pybind11/chrono.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include "mpi/process_group.h"
+#include "mpi/runtime.h"
+
+namespace pgx::mpi {
+namespace {
+
+using Options = ProcessGroupMPIX::Options;
+using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
+c10::intrusive_ptr<Options> makeOptions(bool sharedMemory, size_t maxPart) {
+  auto options = c10::make_intrusive<Options>();
+  options->sharedMemory = sharedMemory;
+  options->maxPart = maxPart;
+  return options;
+}
+
+void bindOptions(py::handle scope) {
+  py::class_<Options, c10::intrusive_ptr<Options>, c10d::Backend::Options>(
+      scope, "Options", "Settings of a pgx_mpi group. All its ranks must give the same.")
+      .def(py::init(&makeOptions), py::kw_only(), py::arg("shared_memory").noconvert() = true,
+           py::arg("_max_part") = 0)
+      .def_readwrite("shared_memory", &Options::sharedMemory,
+                     "Whether a group on one host uses shared memory. If false, MPI carries everything.")
+      .def_readwrite("_max_part", &Options::maxPart)
+      .def("__repr__", [](const Options& options) {
+        return c10::str("ProcessGroupMPIX.Options(shared_memory=", options.sharedMemory ? "True" : "False", ")");
+      })
+      .def(py::pickle(
+          [](const Options& options) {
+            return std::tuple(options.sharedMemory, options.maxPart, options.timeout);
+          },
+          [](const std::tuple<bool, size_t, Timeout>& state) {
+            auto options = makeOptions(std::get<0>(state), std::get<1>(state));
+            options->timeout = std::get<2>(state);
+            return options;
+          }));
+}
+
+void bindGroup(py::module_& module) {
+  py::class_<shm::Segment, std::shared_ptr<shm::Segment>>(module, "Segment")
+      .def(py::init<int, int, int, size_t, bool>(), py::arg("descriptor"), py::arg("rank"),
+           py::arg("size"), py::arg("max_part"), py::arg("crowded"), WithoutGil());
+
+  module.def("layout", [](int size, size_t maxPart) {
+    const shm::Layout layout(size, maxPart);
+    return std::map<std::string, size_t>{{"part", layout.part}, {"slot", layout.slot},
+        {"one_shot", layout.oneShot}, {"ring", layout.ring}, {"packet", layout.packet},
+        {"eager", layout.eager}, {"region", layout.region}};
+  });
+
+  py::class_<ProcessGroupMPIX, c10::intrusive_ptr<ProcessGroupMPIX>, c10d::Backend> group(
+      module, "ProcessGroupMPIX", "The pgx_mpi backend. torch.distributed makes it from the name.");
+  bindOptions(group);
+  group.def_property_readonly("uses_shared_memory", &ProcessGroupMPIX::usesSharedMemory)
+      .def_property_readonly("options", &ProcessGroupMPIX::getBackendOptions)
+      .def_property_readonly("_closed", &ProcessGroupMPIX::closed)
+      .def("_set_default_timeout", &ProcessGroupMPIX::setTimeout)
+      .def("_close", &ProcessGroupMPIX::close, WithoutGil());
+
+  module.def(
+      "make_group",
+      [](int rank, int size, bool crowded, std::shared_ptr<shm::Segment> segment,
+         std::vector<int> mpiRanks, int mpiTag, const c10::intrusive_ptr<Options>& options) {
+        return c10::make_intrusive<ProcessGroupMPIX>(
+            ProcessGroupMPIX::Wiring{rank, size, crowded, std::move(segment), std::move(mpiRanks), mpiTag},
+            options);
+      },
+      py::arg("rank"), py::arg("size"), py::arg("crowded"), py::arg("segment"), py::arg("mpi_ranks"),
+      py::arg("mpi_tag"), py::arg("options"), WithoutGil());
+}
+
+void bindRuntime(py::module_& module) {
+  module.def("library_version", &libraryVersion);
+  module.def("running", &running);
+  module.def("start", &start, WithoutGil());
+  module.def("allows_threads", &allowsThreads);
+  module.def("world_rank", &worldRank);
+  module.def("world_size", &worldSize);
+  module.def("all_gather_text", &allGatherText, WithoutGil());
+}
+
+}  // namespace
+}  // namespace pgx::mpi
+
+PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
+  const py::module_ dist = py::module_::import("torch.distributed");
+  py::register_local_exception<pgx::Failure>(module, "Failure", dist.attr("DistBackendError"));
+  pgx::mpi::bindGroup(module);
+  pgx::mpi::bindRuntime(module);
+}

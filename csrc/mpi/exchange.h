@@ -1,0 +1,57 @@
+#pragma once
+
+#include "core/health.h"
+#include "mpi/runtime.h"
+
+namespace pgx::mpi {
+
+// Rounds of non-blocking sends and receives, from which collectives are built.
+//
+// Receives take any tag, and the tag is a hash of the call. So a rank whose peer is in another
+// collective, or has another size or dtype, finds out from the message that it needed anyway.
+class Exchange {
+ public:
+  Exchange(const std::vector<int>& members, int tag, const Health& health, size_t piece, bool crowded);
+  ~Exchange();
+
+  void begin(const Collective& collective);
+  // `whole` is the size of the buffer that `data` is part of, which both ends must agree on.
+  void send(int peer, Bytes data, size_t whole) { post(peer, data, whole, false); }
+  void receive(int peer, Bytes data, size_t whole) { post(peer, data, whole, true); }
+  // Waits for everything posted.
+  void complete();
+  // Memory that stays valid until the next call, or for good if a round fails.
+  std::byte* scratch(size_t bytes);
+
+ private:
+  struct Posted {
+    int peer;
+    int tag;
+    int bytes;
+    bool receiving;
+  };
+
+  void post(int peer, Bytes data, size_t whole, bool receiving);
+  bool reap();
+  void verify(const Posted& posted, const MPI_Status& status, bool failed) const;
+
+  Communicator communicator_;
+  const Health& health_;
+  const size_t piece_;
+  const bool crowded_;
+  std::unique_ptr<std::byte[]> scratch_;
+  size_t scratchBytes_ = 0;
+
+  uint64_t sequence_ = 0;
+  uint64_t call_ = 0;
+  Timeout timeout_{0};
+  Waiter waiter_ = Waiter::Caller;
+
+  std::vector<MPI_Request> requests_;
+  std::vector<Posted> posted_;
+  std::vector<int> indices_;
+  std::vector<MPI_Status> statuses_;
+  size_t outstanding_ = 0;
+};
+
+}  // namespace pgx::mpi

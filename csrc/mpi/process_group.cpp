@@ -1,0 +1,214 @@
+#include "mpi/process_group.h"
+
+#include <pthread.h>
+
+#include "core/host_buffers.h"
+#include "core/work.h"
+#include "mpi/collectives.h"
+#include "mpi/link.h"
+#include "mpi/sparse.h"
+#include "shm/collectives.h"
+#include "shm/mailbox.h"
+
+namespace pgx::mpi {
+namespace {
+
+// How many forks lie between this process and the one that made the first group.
+uint64_t forkDepth() {
+  static uint64_t depth = (pthread_atfork(nullptr, nullptr, [] { ++depth; }), 0);
+  return depth;
+}
+
+}  // namespace
+
+// What tasks need of the group. They may outlive it.
+struct ProcessGroupMPIX::Engine {
+  // Returns the error, if any. Only the holder of the queue may call it.
+  std::exception_ptr run(const Request& request, Waiter waiter) {
+    try {
+      for (const Operation& operation : request.operations) {
+        health->check();
+        const auto runDense = [&](const Operation& dense) { run(dense, request.timeout, waiter); };
+        if (operation.signature.kind == Kind::SparseAllReduce) {
+          allReduceSparse(operation, rank, size, runDense);
+        } else {
+          runDense(operation);
+        }
+      }
+      return nullptr;
+    } catch (const Disagreement&) {
+      return explain(request, std::current_exception());
+    } catch (const std::exception& error) {
+      health->fail(request.label(group) + ": " + error.what());
+      if (segment) {
+        segment->leave();
+      }
+      return explain(request, std::current_exception());
+    }
+  }
+
+  void run(const Operation& operation, Timeout timeout, Waiter waiter) {
+    const HostBuffers buffers(operation, rank, size);
+    try {
+      collectives->run({operation.signature, buffers.inputs(), buffers.outputs(), operation.factor, timeout, waiter});
+    } catch (const Failure&) {
+      if (usesMpi) {
+        buffers.abandon(operation);
+      }
+      throw;
+    }
+    buffers.writeBack();
+  }
+
+  std::exception_ptr explain(const Request& request, const std::exception_ptr& cause) const {
+    try {
+      std::rethrow_exception(cause);
+    } catch (const std::exception& error) {
+      return std::make_exception_ptr(C10_BUILD_ERROR(
+          DistBackendError, c10::str(kName, ": ", request.label(group), ": ", error.what())));
+    }
+  }
+
+  const int rank;
+  const int size;
+  const std::string group;
+  const bool usesMpi;
+  std::shared_ptr<shm::Segment> segment;
+  const std::shared_ptr<Health> health = std::make_shared<Health>();
+  std::unique_ptr<Collectives> collectives = nullptr;
+};
+
+class ProcessGroupMPIX::CollectiveJob final : public CollectiveQueue::Job {
+ public:
+  CollectiveJob(std::shared_ptr<Engine> engine, const Request& request)
+      : engine_(std::move(engine)), request_(request) {}
+
+  std::exception_ptr run(Waiter waiter) override {
+    // Inputs are let go at the end, however long the handle lives.
+    const Request request = std::move(request_);
+    return engine_->run(request, waiter);
+  }
+
+ private:
+  const std::shared_ptr<Engine> engine_;
+  Request request_;
+};
+
+class ProcessGroupMPIX::TensorMessage final : public Message {
+ public:
+  TensorMessage(std::shared_ptr<Engine> engine, const Request& request)
+      : engine_(std::move(engine)),
+        request_(request),
+        buffers_(operation(), engine_->rank, engine_->size) {
+    const Signature& signature = operation().signature;
+    sending = signature.kind == Kind::Send;
+    data = sending ? buffers_.inputs()[0] : buffers_.outputs()[0];
+    envelope = {.peer = signature.root, .tag = operation().tag, .bytes = data.size(), .dtype = signature.dtype};
+    timeout = request.timeout;
+  }
+
+ private:
+  const Operation& operation() const { return request_.operations[0]; }
+
+  std::exception_ptr conclude(std::exception_ptr error) override {
+    if (!error) {
+      buffers_.writeBack();
+      return nullptr;
+    }
+    if (engine_->usesMpi && linked) {
+      buffers_.abandon(operation());
+    }
+    return engine_->explain(request_, error);
+  }
+
+  const std::shared_ptr<Engine> engine_;
+  const Request request_;
+  const HostBuffers buffers_;
+};
+
+ProcessGroupMPIX::ProcessGroupMPIX(const Wiring& wiring, c10::intrusive_ptr<Options> options)
+    : Backend(kName, wiring.rank, wiring.size, options->timeout),
+      options_(std::move(options)),
+      usesSharedMemory_(wiring.segment != nullptr),
+      forks_(forkDepth()),
+      engine_(new Engine{rank_, size_, options_->group_name, !usesSharedMemory_, wiring.segment}) {
+  const Health& health = *engine_->health;
+  std::unique_ptr<Link> link;
+  if (usesSharedMemory_) {
+    engine_->collectives = std::make_unique<shm::HostCollectives>(wiring.segment, health);
+    link = std::make_unique<shm::Mailbox>(wiring.segment);
+  } else {
+    engine_->collectives = std::make_unique<MpiCollectives>(wiring.mpiRanks, rank_, wiring.mpiTag, health, options_->maxPart, wiring.crowded);
+    link = std::make_unique<MpiLink>(wiring.mpiRanks, wiring.mpiTag, options_->maxPart);
+  }
+  messenger_ = std::make_shared<Messenger>(std::move(link), engine_->health, rank_, size_, wiring.crowded);
+  init();
+}
+
+ProcessGroupMPIX::~ProcessGroupMPIX() {
+  if (forks_ != forkDepth()) {
+    new std::tuple(engine_, queue_, messenger_, callbacks_);  // their threads are the parent's
+  }
+  abort();
+}
+
+Backend::WorkPtr ProcessGroupMPIX::start(const Request& request) {
+  TORCH_CHECK_WITH(DistBackendError, forks_ == forkDepth(), kName,
+                   ": a forked process cannot use its parent's group. Make the call in the rank's own process.");
+  if (request.kind() == Kind::Send || request.kind() == Kind::Recv) {
+    auto message = std::make_shared<TensorMessage>(engine_, request);
+    messenger_->post(message);
+    return c10::make_intrusive<Work>(rank_, request, std::move(message), messenger_, callbacks_);
+  }
+  std::exception_ptr error;
+  if (!request.async && queue_->tryRunNow([&] { error = engine_->run(request, Waiter::Caller); })) {
+    if (error) {
+      std::rethrow_exception(error);
+    }
+    return {};
+  }
+  auto job = std::make_shared<CollectiveJob>(engine_, request);
+  queue_->push(job);
+  auto work = c10::make_intrusive<Work>(rank_, request, std::move(job), queue_, callbacks_);
+  if (!request.async) {
+    work->wait(kNoTimeout);
+    return {};
+  }
+  return work;
+}
+
+void ProcessGroupMPIX::setTimeout(Timeout timeout) {
+  Backend::setTimeout(timeout);
+  options_->timeout = timeout;
+}
+
+void ProcessGroupMPIX::shutdown() {
+  // Each queued collective has its own timeout.
+  close(kForever, "it was destroyed.");
+}
+
+void ProcessGroupMPIX::abort() {
+  close(Timeout(0), "it was aborted.");
+}
+
+void ProcessGroupMPIX::close(Timeout grace, const std::string& reason) {
+  if (forks_ != forkDepth()) {
+    return;
+  }
+  queue_->awaitIdle(grace);
+  engine_->health->fail(reason);
+  if (closed_.exchange(true)) {
+    return;
+  }
+  queue_->close();
+  messenger_->close();
+  while (!queue_->tryRunNow([&] {
+    engine_->collectives.reset();
+    engine_->segment.reset();
+  })) {
+    std::this_thread::yield();
+  }
+  callbacks_->close(std::chrono::seconds(1));
+}
+
+}  // namespace pgx::mpi

@@ -1,0 +1,63 @@
+#pragma once
+
+#include "core/backend.h"
+#include "core/callback_pool.h"
+#include "mpi/collective_queue.h"
+#include "mpi/messenger.h"
+#include "shm/segment.h"
+
+namespace pgx::mpi {
+
+class ProcessGroupMPIX final : public Backend {
+ public:
+  static constexpr const char* kName = "pgx_mpi";
+
+  struct Options : c10d::Backend::Options {
+    Options() : c10d::Backend::Options(kName) {}
+
+    bool sharedMemory = true;
+    size_t maxPart = 0;  // for tests; see shm::Layout
+  };
+
+  // How the ranks reach each other. torch_pgx/_mpi/connect.py makes them agree on it.
+  struct Wiring {
+    int rank;
+    int size;
+    bool crowded;
+    std::shared_ptr<shm::Segment> segment;  // null for a group that uses MPI
+    std::vector<int> mpiRanks;
+    int mpiTag;
+  };
+
+  ProcessGroupMPIX(const Wiring& wiring, c10::intrusive_ptr<Options> options);
+  ~ProcessGroupMPIX() override;
+
+  c10::intrusive_ptr<c10d::Backend::Options> getBackendOptions() override { return options_; }
+  void setTimeout(Timeout timeout) override;
+  // Lets queued collectives finish. Sends and receives that nobody waited for end with an error.
+  void shutdown() override;
+  void abort() override;
+  // Gives queued collectives `grace`, ends the rest with `reason`, and frees everything.
+  void close(Timeout grace, const std::string& reason);
+
+  bool usesSharedMemory() const { return usesSharedMemory_; }
+  bool closed() const { return closed_; }
+
+ private:
+  struct Engine;
+  class CollectiveJob;
+  class TensorMessage;
+
+  WorkPtr start(const Request& request) override;
+
+  const c10::intrusive_ptr<Options> options_;
+  const bool usesSharedMemory_;
+  const uint64_t forks_;  // a forked child shares the rank's memory, and must leave it alone
+  const std::shared_ptr<Engine> engine_;
+  const std::shared_ptr<CollectiveQueue> queue_ = std::make_shared<CollectiveQueue>();
+  const std::shared_ptr<CallbackPool> callbacks_ = std::make_shared<CallbackPool>();
+  std::shared_ptr<Messenger> messenger_;
+  std::atomic<bool> closed_{false};
+};
+
+}  // namespace pgx::mpi

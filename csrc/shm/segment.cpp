@@ -1,0 +1,85 @@
+#include "shm/segment.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstring>
+
+#include "core/health.h"
+
+namespace pgx::shm {
+namespace {
+
+constexpr size_t KiB = 1024;
+constexpr size_t kSlotBudget = 1024 * KiB;
+constexpr size_t kRingBudget = 1536 * KiB;  // for all of a rank's rings
+// Two slots and the tensor data that passes through them should stay in one core's L2 cache.
+constexpr size_t kBestPart = 64 * KiB;
+constexpr size_t kBestRing = 256 * KiB;
+
+flock byteOf(int rank, short type) {
+  flock lock{};
+  lock.l_type = type;
+  lock.l_whence = SEEK_SET;
+  lock.l_start = rank;
+  lock.l_len = 1;
+  return lock;
+}
+
+}  // namespace
+
+Layout::Layout(int size, size_t maxPart) {
+  const size_t cap = maxPart == 0 ? kBestPart : maxPart;
+  part = std::max(roundDown(std::min(cap, kSlotBudget / size), kCacheLine), kCacheLine);
+  slot = part * size;
+  // Computing the whole result saves a step, and costs reading every peer's whole input.
+  oneShot = std::min(slot, roundDown(128 * KiB / size / size, kCacheLine));
+  ring = std::min({kBestRing, 4 * cap, kRingBudget / size});
+  ring = std::max(roundDown(ring, 4 * kCacheLine), 8 * kCacheLine);
+  packet = ring / 4 - kCacheLine;
+  eager = std::min(packet, 16 * KiB);
+  region = Segment::kBells + 2 * Segment::slotStride(*this) + size * Segment::ringStride(*this);
+  region = roundUp(region, sysconf(_SC_PAGESIZE));
+}
+
+Segment::Segment(int descriptor, int rank, int size, size_t maxPart, bool crowded)
+    : rank(rank), size(size), crowded(crowded), layout(size, maxPart), descriptor_(descriptor) {
+  const auto require = [&](bool succeeded, const char* action) {
+    if (!succeeded) {
+      const std::string cause = std::strerror(errno);
+      close(descriptor);
+      throw Failure(std::string("cannot ") + action + " shared memory: " + cause);
+    }
+  };
+  int reserved;
+  do {
+    reserved = fallocate(descriptor, 0, rank * layout.region, layout.region);
+  } while (reserved != 0 && errno == EINTR);
+  require(reserved == 0, "reserve");
+  flock lock = byteOf(rank, F_WRLCK);
+  require(fcntl(descriptor, F_SETLK, &lock) == 0, "lock");
+  void* base =
+      mmap(nullptr, size * layout.region, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
+  require(base != MAP_FAILED, "map");
+  base_ = static_cast<std::byte*>(base);
+}
+
+Segment::~Segment() {
+  munmap(base_, size * layout.region);
+  close(descriptor_);
+}
+
+bool Segment::present(int peer) const {
+  // Unlike F_GETLK, this also sees the locks of the calling process.
+  flock lock = byteOf(peer, F_WRLCK);
+  return fcntl(descriptor_, F_OFD_GETLK, &lock) != 0 || lock.l_type != F_UNLCK;
+}
+
+void Segment::leave() const {
+  flock lock = byteOf(rank, F_UNLCK);
+  fcntl(descriptor_, F_SETLK, &lock);
+}
+
+}  // namespace pgx::shm

@@ -1,0 +1,104 @@
+"""Inputs that any rank can compute for any other, and what reducing them must give."""
+
+import functools
+import math
+
+import torch
+from torch.distributed import ReduceOp
+
+FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
+FLOAT8S = [
+    torch.float8_e4m3fn,
+    torch.float8_e4m3fnuz,
+    torch.float8_e5m2,
+    torch.float8_e5m2fnuz,
+    torch.float8_e8m0fnu,
+]
+COMPLEXES = [torch.complex32, torch.complex64, torch.complex128]
+SIGNED = [torch.int8, torch.int16, torch.int32, torch.int64]
+UNSIGNED = [torch.uint8, torch.uint16, torch.uint32, torch.uint64]
+DTYPES = [torch.bool, *SIGNED, *UNSIGNED, *FLOAT8S, *FLOATS, *COMPLEXES]
+
+LAYOUTS = ["contiguous", "strided", "transposed", "offset", "unaligned"]
+
+_COMBINE = {
+    "SUM": torch.add,
+    "AVG": torch.add,
+    "PREMUL_SUM": torch.add,
+    "PRODUCT": torch.mul,
+    "MIN": torch.minimum,
+    "MAX": torch.maximum,
+    "BAND": torch.bitwise_and,
+    "BOR": torch.bitwise_or,
+    "BXOR": torch.bitwise_xor,
+}
+REDUCTIONS = list(_COMBINE)
+
+
+def reductions_of(dtype):
+    if dtype.is_complex:
+        return ["SUM", "AVG", "PREMUL_SUM"]
+    if dtype.is_floating_point:
+        return ["SUM", "AVG", "PREMUL_SUM", "PRODUCT", "MIN", "MAX"]
+    left_out = {"PREMUL_SUM", "AVG"} if dtype == torch.bool else {"PREMUL_SUM"}
+    return [name for name in REDUCTIONS if name not in left_out]
+
+
+def factor_of(rank):
+    return 0.3 + 0.25 * (rank % 4)
+
+
+def reduce_op(name, rank):
+    return ReduceOp.PREMUL_SUM(factor_of(rank)) if name == "PREMUL_SUM" else getattr(ReduceOp, name)
+
+
+def sample(shape, dtype, *key):
+    """Values that differ by position and by key."""
+    generator = torch.Generator().manual_seed(hash((*key, 1)) % 2**32)
+    if dtype.is_complex:
+        return torch.view_as_complex(sample((*shape, 2), dtype.to_real(), *key))
+    if dtype.is_floating_point:
+        values = torch.rand(shape, generator=generator, dtype=torch.float64) * 3 - 1.5
+        return (values.abs() + 0.1 if dtype == torch.float8_e8m0fnu else values).to(dtype)
+    if dtype == torch.bool:
+        return torch.rand(shape, generator=generator) < 0.6
+    # Narrow types use their whole range, so that sums overflow.
+    low, high = torch.iinfo(dtype).min, torch.iinfo(dtype).max
+    return torch.randint(max(low, -(2**58)), min(high, 2**58), shape, generator=generator).to(dtype)
+
+
+def reduced(tensors, name):
+    """In rank order, with narrow floats accumulated in float32."""
+    dtype = tensors[0].dtype
+    if dtype.is_complex:
+        return torch.view_as_complex(reduced([torch.view_as_real(t) for t in tensors], name))
+    if dtype.is_floating_point:
+        wide = torch.float64 if dtype == torch.float64 else torch.float32
+    else:
+        wide = torch.bool if dtype == torch.bool else torch.int64
+    terms = [tensor.to(wide) for tensor in tensors]
+    if name == "PREMUL_SUM":
+        terms = [t * torch.tensor(factor_of(rank), dtype=wide) for rank, t in enumerate(terms)]
+    total = functools.reduce(_COMBINE[name], terms)
+    if name == "AVG":
+        total = total.div(len(terms), rounding_mode=None if wide.is_floating_point else "trunc")
+    return total.to(dtype, copy=True)
+
+
+def laid_out(values, layout, device):
+    """A copy of `values` whose memory is arranged as the layout says."""
+    shape, dtype, count = values.shape, values.dtype, math.prod(values.shape)
+    if layout == "strided":
+        tensor = torch.empty((*shape, 2), dtype=dtype, device=device)[..., 1]
+    elif layout == "transposed":
+        tensor = torch.empty(shape[::-1], dtype=dtype, device=device)
+        tensor = tensor.permute(tuple(reversed(range(len(shape)))))
+    elif layout == "unaligned" and count > 0 and device.type == "cpu":
+        # Not even to the element's own size. torch's copy_ may assume that, so go through bytes.
+        memory = bytearray(1) + values.reshape(-1).view(torch.uint8).numpy().tobytes()
+        return torch.frombuffer(memory, dtype=dtype, offset=1).view(shape)
+    elif layout in ("offset", "unaligned"):
+        tensor = torch.empty(count + 1, dtype=dtype, device=device)[1:].view(shape)
+    else:
+        tensor = torch.empty(shape, dtype=dtype, device=device)
+    return tensor.copy_(values)

@@ -1,0 +1,23 @@
+"""The command line: python -m torch_pgx COMMAND."""
+
+import argparse
+import sys
+
+import torch.distributed as dist
+
+from torch_pgx._launch import command
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m torch_pgx")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    command.describe(commands.add_parser("run", help="start a torchrun script on this host"))
+    arguments = parser.parse_args()
+    try:
+        arguments.action(arguments)
+    except dist.DistBackendError as error:
+        sys.exit(str(error))
+
+
+if __name__ == "__main__":
+    main()

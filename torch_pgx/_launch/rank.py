@@ -1,0 +1,58 @@
+"""A rank's side of `run`: it sets what torchrun would, then runs the script."""
+
+import ctypes
+import json
+import os
+import runpy
+import sys
+
+import torch.distributed as dist
+
+from torch_pgx._launch import cores
+from torch_pgx._mpi.loader import native
+from torch_pgx._mpi.rendezvous import Venue, open_venue
+
+
+def _torchrun_environment(venue: Venue, rank: int) -> dict[str, object]:
+    size = len(venue.hosts)
+    return {
+        "RANK": rank,
+        "WORLD_SIZE": size,
+        "LOCAL_RANK": rank,
+        "LOCAL_WORLD_SIZE": size,
+        "GROUP_RANK": 0,
+        "GROUP_WORLD_SIZE": 1,
+        "ROLE_NAME": "default",
+        "ROLE_RANK": rank,
+        "ROLE_WORLD_SIZE": size,
+        "MASTER_ADDR": venue.address,
+        "MASTER_PORT": venue.port,
+        "TORCHELASTIC_RUN_ID": "none",
+        "TORCHELASTIC_RESTART_COUNT": 0,
+        "TORCHELASTIC_MAX_RESTARTS": 0,
+        # The store is already up, so rank 0 must connect to it like the others.
+        "TORCHELASTIC_USE_AGENT_STORE": True,
+    }
+
+
+def main() -> None:
+    plan = json.loads(sys.argv[1])
+    venue = open_venue(dist.default_pg_timeout)
+    rank = native().world_rank()
+    if plan["cpus"] is not None:
+        cores.bind(plan["cpus"][rank])
+    os.environ.update(
+        {key: str(value) for key, value in _torchrun_environment(venue, rank).items()}
+    )
+    # Like torchrun's, the store must outlive rank 0's script. MPI_Finalize waits for the others.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(venue.server))
+    sys.argv = plan["argv"]
+    if plan["module"]:
+        runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+    else:
+        sys.path[0] = os.path.dirname(os.path.realpath(sys.argv[0]))
+        runpy.run_path(sys.argv[0], run_name="__main__")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The Python half of pgx_mpi: loading it, starting MPI and connecting ranks."""

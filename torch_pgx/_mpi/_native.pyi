@@ -1,0 +1,16 @@
+from datetime import timedelta
+
+from torch._C._distributed_c10d import Backend
+
+class ProcessGroupMPIX(Backend):
+    class Options(Backend.Options):
+        shared_memory: bool
+        def __init__(self, *, shared_memory: bool = True) -> None: ...
+
+    @property
+    def uses_shared_memory(self) -> bool: ...
+    @property
+    def options(self) -> Options: ...
+    @property
+    def _closed(self) -> bool: ...
+    def _close(self, grace: timedelta, reason: str) -> None: ...

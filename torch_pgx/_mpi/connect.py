@@ -1,0 +1,185 @@
+"""Makes a ProcessGroupMPIX: the ranks meet, and choose between shared memory and MPI.
+
+Each decision rests on facts that were exchanged, so all ranks take the same path, and raise the
+same error if there is none.
+"""
+
+from __future__ import annotations
+
+import atexit
+import copy
+import os
+import secrets
+import warnings
+from dataclasses import asdict, dataclass
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+import torch.distributed as dist
+
+from torch_pgx._meeting import Meeting
+from torch_pgx._mpi import job, segment
+from torch_pgx._mpi.loader import native
+
+if TYPE_CHECKING:
+    from torch._C._distributed_c10d import _DistributedBackendOptions
+
+    from torch_pgx._mpi._native import ProcessGroupMPIX
+
+# Helper threads must end before the interpreter does, so open groups are closed at exit.
+_open_groups: list[ProcessGroupMPIX] = []
+
+
+@dataclass(frozen=True)
+class _Card:
+    """What a rank tells the others first."""
+
+    options: str
+    host: str
+    cpus: list[int]
+    mpi_launched: bool  # as one of as many processes as the default group has
+
+
+def create(request: _DistributedBackendOptions, pg_options: object) -> ProcessGroupMPIX:
+    rank, size = request.group_rank, request.group_size
+    is_default = not request.global_ranks_in_group
+    options = _own_options(pg_options, request)
+    name = f'pgx_mpi: group "{request.group_id}"'
+    own = _Card(
+        options=repr(options),
+        host=segment.host(),
+        cpus=sorted(os.sched_getaffinity(0)),
+        mpi_launched=is_default and _launched_by_mpi(size),
+    )
+
+    meeting = Meeting(request.store, rank, size, request.timeout, name)
+    cards = [_Card(**card) for card in meeting.exchange(asdict(own))]
+    neighbours = [card for card in cards if card.host == own.host]
+    crowded = len(neighbours) > len({cpu for card in neighbours for cpu in card.cpus})
+    memory, mpi_ranks, mpi_tag = None, [], 0
+    try:
+        if differing := [r for r, card in enumerate(cards) if card.options != cards[0].options]:
+            raise _Refusal(
+                f"`pg_options` differ: rank 0 has {cards[0].options}, and rank {differing[0]} has "
+                f"{cards[differing[0]].options}. Give every rank the same."
+            )
+        # Only here does the whole job take part, and a later subgroup may need MPI.
+        alone = is_default and size == 1 and not options.shared_memory
+        if alone or all(card.mpi_launched for card in cards):
+            job.start()
+        if not options.shared_memory:
+            mpi_ranks, mpi_tag = _agree_on_mpi(meeting, "shared_memory is off")
+        elif len(neighbours) < size:
+            mpi_ranks, mpi_tag = _agree_on_mpi(meeting, "its ranks are on several hosts")
+        else:
+            memory, problem = _share_memory(meeting, rank, size, options, crowded)
+            if memory is None:
+                mpi_ranks, mpi_tag = _agree_on_mpi(meeting, problem)
+                if rank == 0:
+                    warnings.warn(f"pgx_mpi uses MPI, which is slower: {problem}.", stacklevel=1)
+    except _Refusal as refusal:
+        meeting.close()
+        raise dist.DistBackendError(f"{name}: {refusal}") from None
+    meeting.close()
+
+    group: ProcessGroupMPIX = native().make_group(
+        rank, size, crowded, memory, mpi_ranks, mpi_tag, options
+    )
+    _open_groups[:] = [other for other in _open_groups if not other._closed] + [group]
+    atexit.unregister(_close_open_groups)
+    atexit.register(_close_open_groups)
+    return group
+
+
+class _Refusal(Exception):
+    """Raised on all ranks in the same round of the meeting."""
+
+
+def _own_options(given: Any, request: _DistributedBackendOptions) -> Any:
+    kind = native().ProcessGroupMPIX.Options
+    if isinstance(given, kind):
+        options = copy.copy(given)
+    elif given is None or isinstance(given, dist._Backend.Options):
+        # A mixed backend string hands every backend the same options.
+        options = kind()
+    else:
+        raise TypeError(
+            "pgx_mpi: `pg_options` must be a torch_pgx.ProcessGroupMPIX.Options, not "
+            f"{type(given).__name__}."
+        )
+    options._timeout = request.timeout
+    options.group_name = request.group_id
+    options.global_ranks_in_group = request.global_ranks_in_group
+    return options
+
+
+def _launched_by_mpi(size: int) -> bool:
+    found = job.launch()
+    if found is not None and size == 1 and found.size not in (None, 1):
+        raise dist.DistBackendError(
+            f"pgx_mpi: {found.launcher} started {found.size} processes, but world_size is 1, so "
+            f"each would train alone. {job.HOW_TO_LAUNCH}"
+        )
+    return found is not None and found.speaks_mpi and found.size == size
+
+
+def _share_memory(
+    meeting: Meeting, rank: int, size: int, options: Any, crowded: bool
+) -> tuple[Any, str]:
+    """The segment, or None on all ranks and the reason."""
+    memory, offer, problem = None, None, ""
+
+    def attach(descriptor: int) -> Any:
+        return native().Segment(descriptor, rank, size, options._max_part, crowded)
+
+    if rank == 0:
+        try:
+            created = segment.create()
+            memory, offer = attach(created["descriptor"]), created
+        except (OSError, dist.DistBackendError) as error:
+            problem = str(error)
+    offer = meeting.exchange(offer)[0]
+    if rank != 0 and offer is not None:
+        try:
+            memory = attach(segment.open_offered(offer))
+        except (OSError, dist.DistBackendError) as error:
+            problem = str(error)
+    for peer, text in enumerate(meeting.exchange(problem)):
+        if text:
+            return None, f"rank {peer} cannot use shared memory ({text})"
+    return memory, ""
+
+
+def _agree_on_mpi(meeting: Meeting, why: str) -> tuple[list[int], int]:
+    """The members' MPI ranks, and a tag for making their communicator."""
+    mpi = native()
+    own = None
+    if mpi.running():
+        own = {
+            "job": job.identity(),
+            "rank": mpi.world_rank(),
+            "threads": mpi.allows_threads(),
+            "tag": 16384 + secrets.randbelow(16384),
+        }
+    members = meeting.exchange(own)
+    need = f"the group needs MPI, because {why}, but"
+    if None in members:
+        raise _Refusal(
+            f"{need} MPI is not running on rank {members.index(None)}. {job.HOW_TO_LAUNCH}"
+        )
+    ranks = [member["rank"] for member in members]
+    if len({member["job"] for member in members}) > 1 or len(set(ranks)) < len(ranks):
+        raise _Refusal(f"{need} its ranks belong to different MPI jobs. {job.HOW_TO_LAUNCH}")
+    if not all(member["threads"] for member in members):
+        raise _Refusal(
+            f"{need} MPI was started without MPI_THREAD_MULTIPLE. Let torch_pgx start it, or ask "
+            'for that level (mpi4py.rc.thread_level = "multiple").'
+        )
+    return ranks, members[0]["tag"]
+
+
+def _close_open_groups() -> None:
+    # The grace lets a collective that nobody waited for reach the peers, and is short because
+    # after an exception on this rank they may never make the matching call.
+    for group in _open_groups:
+        group._close(timedelta(seconds=1), "the process is exiting.")

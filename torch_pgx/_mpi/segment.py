@@ -1,0 +1,41 @@
+"""The file behind a group's shared memory.
+
+It is a memfd of rank 0, which the others open through /proc. So it never has a name to leave
+behind, only its owner can open it, and the size of /dev/shm does not matter.
+"""
+
+import os
+import secrets
+import socket
+from pathlib import Path
+from typing import TypedDict
+
+
+class Offer(TypedDict):
+    pid: int
+    descriptor: int
+    name: str
+
+
+def host() -> str:
+    """Equal in processes that run on one kernel, under one host name."""
+    return f"{socket.gethostname()} {Path('/proc/sys/kernel/random/boot_id').read_text().strip()}"
+
+
+def create() -> Offer:
+    name = f"pgx_mpi-{secrets.token_hex(8)}"
+    descriptor = os.memfd_create(name)
+    os.fchmod(descriptor, 0o600)
+    return Offer(pid=os.getpid(), descriptor=descriptor, name=name)
+
+
+def open_offered(offer: Offer) -> int:
+    path = f"/proc/{offer['pid']}/fd/{offer['descriptor']}"
+    # Pin the file before looking at it: in another PID namespace the path means something else.
+    pinned = os.open(path, os.O_PATH)
+    try:
+        if offer["name"] not in os.readlink(f"/proc/self/fd/{pinned}"):
+            raise OSError(f"{path} is not the group's memory")
+        return os.open(f"/proc/self/fd/{pinned}", os.O_RDWR)
+    finally:
+        os.close(pinned)

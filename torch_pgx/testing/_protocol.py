@@ -1,0 +1,31 @@
+"""What pytest's process and the ranks say to each other."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from torch_pgx.testing._job import Job
+
+
+@dataclass(frozen=True)
+class Setup:
+    job: Job
+    port: int  # of the store
+    path: list[str]
+
+
+@dataclass(frozen=True)
+class Call:
+    file: str
+    module: str
+    classes: list[str]  # outermost first
+    function: str
+    arguments: bytes  # pickled apart, since they may need the module
+    fixtures: list[str]  # that the rank supplies itself
+    seed: int
+
+
+@dataclass(frozen=True)
+class Outcome:
+    kind: Literal["passed", "failed", "skipped", "xfailed", "exited"]
+    text: str = ""
+    status: int | None = None  # of an exit, if known; negative for a signal
