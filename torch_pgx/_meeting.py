@@ -19,7 +19,9 @@ class Meeting:
     read an old token never finds its own nonce in the answer, and reads the token again.
     """
 
-    def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta, name: str):
+    def __init__(
+        self, store: dist.Store, rank: int, size: int, timeout: timedelta, name: str
+    ) -> None:
         self._store = store
         self._rank = rank
         self._size = size

@@ -87,14 +87,16 @@ Operation Backend::describeAllReduce(const at::Tensor& tensor, const c10d::Reduc
 }
 
 WorkPtr Backend::allreduce(Tensors& tensors, const c10d::AllreduceOptions& opts) {
-  return submit(describeAllReduce(check(Kind::AllReduce).only(tensors, "tensor"), opts.reduceOp), opts);
+  return submit(describeAllReduce(check(Kind::AllReduce).only(tensors, "tensor"), opts.reduceOp),
+                opts);
 }
 
 WorkPtr Backend::allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& opts) {
   return allreduce(tensors, opts);
 }
 
-WorkPtr Backend::allreduce_coalesced(Tensors& tensors, const c10d::AllreduceCoalescedOptions& opts) {
+WorkPtr Backend::allreduce_coalesced(Tensors& tensors,
+                                     const c10d::AllreduceCoalescedOptions& opts) {
   return submitEach(Kind::AllReduce, tensors.size(), tensors.size(), opts,
                     [&](size_t i) { return describeAllReduce(tensors[i], opts.reduceOp); });
 }
@@ -107,7 +109,8 @@ WorkPtr Backend::reduce(Tensors& tensors, const c10d::ReduceOptions& opts) {
   return submit(call.finish(), opts);
 }
 
-WorkPtr Backend::allgather(TensorLists& outputs, Tensors& inputs, const c10d::AllgatherOptions& opts) {
+WorkPtr Backend::allgather(TensorLists& outputs, Tensors& inputs,
+                           const c10d::AllgatherOptions& opts) {
   Checker call = check(Kind::AllGather);
   call.input(call.only(inputs, "tensor"), "tensor");
   call.outputs(call.only(outputs, "tensor_list"), "tensor_list");
@@ -122,18 +125,21 @@ Operation Backend::describeAllGather(const at::Tensor& output, const at::Tensor&
   return call.finish();
 }
 
-WorkPtr Backend::_allgather_base(at::Tensor& output, at::Tensor& input, const c10d::AllgatherOptions& opts) {
+WorkPtr Backend::_allgather_base(at::Tensor& output, at::Tensor& input,
+                                 const c10d::AllgatherOptions& opts) {
   return submit(describeAllGather(output, input), opts);
 }
 
 // `outputs[rank][i]` receives that rank's `inputs[i]`.
-WorkPtr Backend::allgather_coalesced(TensorLists& outputs, Tensors& inputs, const c10d::AllgatherOptions& opts) {
+WorkPtr Backend::allgather_coalesced(TensorLists& outputs, Tensors& inputs,
+                                     const c10d::AllgatherOptions& opts) {
   return submitEach(Kind::AllGather, inputs.size(), inputs.size(), opts, [&](size_t i) {
     Checker call = check(Kind::AllGather);
     Tensors column;
     for (const Tensors& list : outputs) {
-      call.require(list.size() == inputs.size(), "a list in `output_tensor_lists` has ", list.size(),
-                   " tensors, and needs one for each of the ", inputs.size(), " inputs.");
+      call.require(list.size() == inputs.size(), "a list in `output_tensor_lists` has ",
+                   list.size(), " tensors, and needs one for each of the ", inputs.size(),
+                   " inputs.");
       column.push_back(list[i]);
     }
     call.input(inputs[i], "input_tensor_list");
@@ -142,7 +148,8 @@ WorkPtr Backend::allgather_coalesced(TensorLists& outputs, Tensors& inputs, cons
   });
 }
 
-WorkPtr Backend::allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs, const c10d::AllgatherOptions& opts) {
+WorkPtr Backend::allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                                 const c10d::AllgatherOptions& opts) {
   return submitEach(Kind::AllGather, inputs.size(), outputs.size(), opts,
                     [&](size_t i) { return describeAllGather(outputs[i], inputs[i]); });
 }
@@ -171,7 +178,8 @@ WorkPtr Backend::scatter(Tensors& outputs, TensorLists& inputs, const c10d::Scat
   return submit(call.finish(), opts);
 }
 
-WorkPtr Backend::reduce_scatter(Tensors& outputs, TensorLists& inputs, const c10d::ReduceScatterOptions& opts) {
+WorkPtr Backend::reduce_scatter(Tensors& outputs, TensorLists& inputs,
+                                const c10d::ReduceScatterOptions& opts) {
   Checker call = check(Kind::ReduceScatter);
   call.output(call.only(outputs, "output"), "output");
   call.inputs(call.only(inputs, "input_list"), "input_list");
@@ -179,7 +187,8 @@ WorkPtr Backend::reduce_scatter(Tensors& outputs, TensorLists& inputs, const c10
   return submit(call.finish(), opts);
 }
 
-Operation Backend::describeReduceScatter(const at::Tensor& output, const at::Tensor& input, const c10d::ReduceOp& op) const {
+Operation Backend::describeReduceScatter(const at::Tensor& output, const at::Tensor& input,
+                                         const c10d::ReduceOp& op) const {
   Checker call = check(Kind::ReduceScatter);
   call.output(output, "output");
   call.input(input, "input");
@@ -188,17 +197,21 @@ Operation Backend::describeReduceScatter(const at::Tensor& output, const at::Ten
   return call.finish();
 }
 
-WorkPtr Backend::_reduce_scatter_base(at::Tensor& output, at::Tensor& input, const c10d::ReduceScatterOptions& opts) {
+WorkPtr Backend::_reduce_scatter_base(at::Tensor& output, at::Tensor& input,
+                                      const c10d::ReduceScatterOptions& opts) {
   return submit(describeReduceScatter(output, input, opts.reduceOp), opts);
 }
 
-WorkPtr Backend::reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs, const c10d::ReduceScatterOptions& opts) {
+WorkPtr Backend::reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                                 const c10d::ReduceScatterOptions& opts) {
   return submitEach(Kind::ReduceScatter, inputs.size(), outputs.size(), opts, [&](size_t i) {
     return describeReduceScatter(outputs[i], inputs[i], opts.reduceOp);
   });
 }
 
-WorkPtr Backend::alltoall_base(at::Tensor& output, at::Tensor& input, std::vector<int64_t>& outputRows, std::vector<int64_t>& inputRows, const c10d::AllToAllOptions& opts) {
+WorkPtr Backend::alltoall_base(at::Tensor& output, at::Tensor& input,
+                               std::vector<int64_t>& outputRows, std::vector<int64_t>& inputRows,
+                               const c10d::AllToAllOptions& opts) {
   Checker call = check(Kind::AllToAll);
   call.input(input, "input");
   call.output(output, "output");

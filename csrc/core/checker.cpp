@@ -8,43 +8,72 @@ namespace {
 
 Element elementOf(at::ScalarType dtype) {
   switch (dtype) {
-    case at::kBool: return Element::Bool;
-    case at::kChar: return Element::Int8;
-    case at::kShort: return Element::Int16;
-    case at::kInt: return Element::Int32;
-    case at::kLong: return Element::Int64;
-    case at::kByte: return Element::UInt8;
-    case at::kUInt16: return Element::UInt16;
-    case at::kUInt32: return Element::UInt32;
-    case at::kUInt64: return Element::UInt64;
-    case at::kFloat8_e4m3fn: return Element::Float8E4M3;
-    case at::kFloat8_e4m3fnuz: return Element::Float8E4M3Fnuz;
-    case at::kFloat8_e5m2: return Element::Float8E5M2;
-    case at::kFloat8_e5m2fnuz: return Element::Float8E5M2Fnuz;
-    case at::kFloat8_e8m0fnu: return Element::Float8E8M0;
+    case at::kBool:
+      return Element::Bool;
+    case at::kChar:
+      return Element::Int8;
+    case at::kShort:
+      return Element::Int16;
+    case at::kInt:
+      return Element::Int32;
+    case at::kLong:
+      return Element::Int64;
+    case at::kByte:
+      return Element::UInt8;
+    case at::kUInt16:
+      return Element::UInt16;
+    case at::kUInt32:
+      return Element::UInt32;
+    case at::kUInt64:
+      return Element::UInt64;
+    case at::kFloat8_e4m3fn:
+      return Element::Float8E4M3;
+    case at::kFloat8_e4m3fnuz:
+      return Element::Float8E4M3Fnuz;
+    case at::kFloat8_e5m2:
+      return Element::Float8E5M2;
+    case at::kFloat8_e5m2fnuz:
+      return Element::Float8E5M2Fnuz;
+    case at::kFloat8_e8m0fnu:
+      return Element::Float8E8M0;
     case at::kHalf:
-    case at::kComplexHalf: return Element::Float16;
-    case at::kBFloat16: return Element::BFloat16;
+    case at::kComplexHalf:
+      return Element::Float16;
+    case at::kBFloat16:
+      return Element::BFloat16;
     case at::kFloat:
-    case at::kComplexFloat: return Element::Float32;
+    case at::kComplexFloat:
+      return Element::Float32;
     case at::kDouble:
-    case at::kComplexDouble: return Element::Float64;
-    default: return Element::Opaque;
+    case at::kComplexDouble:
+      return Element::Float64;
+    default:
+      return Element::Opaque;
   }
 }
 
 Reduction reductionOf(c10d::ReduceOp::RedOpType op) {
   switch (op) {
-    case c10d::ReduceOp::SUM: return Reduction::Sum;
-    case c10d::ReduceOp::AVG: return Reduction::Avg;
-    case c10d::ReduceOp::PREMUL_SUM: return Reduction::PremulSum;
-    case c10d::ReduceOp::PRODUCT: return Reduction::Product;
-    case c10d::ReduceOp::MIN: return Reduction::Min;
-    case c10d::ReduceOp::MAX: return Reduction::Max;
-    case c10d::ReduceOp::BAND: return Reduction::And;
-    case c10d::ReduceOp::BOR: return Reduction::Or;
-    case c10d::ReduceOp::BXOR: return Reduction::Xor;
-    default: return Reduction::None;
+    case c10d::ReduceOp::SUM:
+      return Reduction::Sum;
+    case c10d::ReduceOp::AVG:
+      return Reduction::Avg;
+    case c10d::ReduceOp::PREMUL_SUM:
+      return Reduction::PremulSum;
+    case c10d::ReduceOp::PRODUCT:
+      return Reduction::Product;
+    case c10d::ReduceOp::MIN:
+      return Reduction::Min;
+    case c10d::ReduceOp::MAX:
+      return Reduction::Max;
+    case c10d::ReduceOp::BAND:
+      return Reduction::And;
+    case c10d::ReduceOp::BOR:
+      return Reduction::Or;
+    case c10d::ReduceOp::BXOR:
+      return Reduction::Xor;
+    default:
+      return Reduction::None;
   }
 }
 
@@ -172,8 +201,8 @@ void Checker::add(Side& side, const at::Tensor& tensor, const char* argument, in
     signature.dtype = dtype;
     signature.element = elementOf(tensor.scalar_type());
   }
-  require(dtype == signature.dtype, named, " has dtype ", Dtype{dtype}, ", but `", first_,
-          "` has ", Dtype{signature.dtype}, ". They must be the same.");
+  require(dtype == signature.dtype, named, " has dtype ", Dtype{dtype}, ", but `", first_, "` has ",
+          Dtype{signature.dtype}, ". They must be the same.");
   side.tensors.push_back(tensor);
 }
 
@@ -230,7 +259,8 @@ void Checker::reduction(const c10d::ReduceOp& op) {
   }
   if (signature.reduction == Reduction::PremulSum) {
     const auto* supplement = static_cast<c10d::NCCLPreMulSumSupplement*>(op.supplement_.get());
-    require(supplement != nullptr, "`op` PREMUL_SUM has no factor. Use ReduceOp.PREMUL_SUM(factor).");
+    require(supplement != nullptr,
+            "`op` PREMUL_SUM has no factor. Use ReduceOp.PREMUL_SUM(factor).");
     const at::Tensor& factor = supplement->tensor_factor;
     operation_.factor = factor.defined() ? factor.item<double>() : supplement->double_factor;
   }

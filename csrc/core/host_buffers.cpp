@@ -16,11 +16,16 @@ Bytes bytesOf(const at::Tensor& tensor, bool write) {
 
 at::ScalarType sameWidth(size_t bytes) {
   switch (bytes) {
-    case 1: return at::kByte;
-    case 2: return at::kShort;
-    case 4: return at::kInt;
-    case 8: return at::kLong;
-    default: return at::kComplexDouble;
+    case 1:
+      return at::kByte;
+    case 2:
+      return at::kShort;
+    case 4:
+      return at::kInt;
+    case 8:
+      return at::kLong;
+    default:
+      return at::kComplexDouble;
   }
 }
 
@@ -44,7 +49,8 @@ bool overlap(Bytes a, Bytes b) {
 
 HostBuffers::HostBuffers(const Operation& operation, int rank, int size) {
   addSide(inputs_, operation.input, true, false, size);
-  addSide(outputs_, operation.output, operation.readsOutput(rank), operation.writesOutput(rank), size);
+  addSide(outputs_, operation.output, operation.readsOutput(rank), operation.writesOutput(rank),
+          size);
   separateInputs(rank);
 }
 
@@ -93,7 +99,8 @@ void HostBuffers::separateInputs(int rank) {
              !(input.data() == output.data() && isOwn(inputs_, input) && isOwn(outputs_, output));
     });
     if (clobbered) {
-      const Bytes copy = bytesOf(copies_.emplace_back(at::empty(std::ssize(input), at::kByte)), true);
+      const Bytes copy =
+          bytesOf(copies_.emplace_back(at::empty(std::ssize(input), at::kByte)), true);
       std::memcpy(copy.data(), input.data(), input.size());
       input = copy;
     }

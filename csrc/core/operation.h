@@ -32,8 +32,9 @@ struct Operation {
     return inPlace(signature.kind) && (signature.kind != Kind::Broadcast || signature.root == rank);
   }
   bool writesOutput(int rank) const {
-    return signature.kind == Kind::Broadcast ? signature.root != rank
-                                             : signature.kind != Kind::Reduce || signature.root == rank;
+    return signature.kind == Kind::Broadcast
+               ? signature.root != rank
+               : signature.kind != Kind::Reduce || signature.root == rank;
   }
 };
 

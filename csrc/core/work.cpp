@@ -11,9 +11,9 @@ c10::intrusive_ptr<Future> makeFuture() {
 
 c10d::OpType opTypeOf(Kind kind) {
   using enum c10d::OpType;
-  static constexpr c10d::OpType kTypes[] = {
-      BARRIER, BROADCAST, ALLREDUCE, _ALLREDUCE_SPARSE, REDUCE, ALLGATHER,
-      GATHER, SCATTER, REDUCE_SCATTER, ALLTOALL, SEND, RECV};
+  static constexpr c10d::OpType kTypes[] = {BARRIER,        BROADCAST, ALLREDUCE, _ALLREDUCE_SPARSE,
+                                            REDUCE,         ALLGATHER, GATHER,    SCATTER,
+                                            REDUCE_SCATTER, ALLTOALL,  SEND,      RECV};
   return kTypes[static_cast<size_t>(kind)];
 }
 
@@ -55,7 +55,8 @@ class JoinedWork final : public c10d::Work {
   }
 
   c10::intrusive_ptr<Future> getFuture() override {
-    c10::List<c10::intrusive_ptr<Future>> futures(c10::FutureType::create(c10::ListType::ofTensors()));
+    c10::List<c10::intrusive_ptr<Future>> futures(
+        c10::FutureType::create(c10::ListType::ofTensors()));
     for (const auto& work : works_) {
       futures.push_back(work->getFuture());
     }

@@ -35,6 +35,7 @@ class Work final : public c10d::Work {
 };
 
 // One handle for all the calls of a coalescing block.
-c10::intrusive_ptr<c10d::Work> joinWorks(int rank, std::vector<c10::intrusive_ptr<c10d::Work>> works);
+c10::intrusive_ptr<c10d::Work> joinWorks(int rank,
+                                         std::vector<c10::intrusive_ptr<c10d::Work>> works);
 
 }  // namespace pgx

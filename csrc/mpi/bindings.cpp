@@ -22,12 +22,15 @@ void bindOptions(py::handle scope) {
       scope, "Options", "Settings of a pgx_mpi group. All its ranks must give the same.")
       .def(py::init(&makeOptions), py::kw_only(), py::arg("shared_memory").noconvert() = true,
            py::arg("_max_part") = 0)
-      .def_readwrite("shared_memory", &Options::sharedMemory,
-                     "Whether a group on one host uses shared memory. If false, MPI carries everything.")
+      .def_readwrite(
+          "shared_memory", &Options::sharedMemory,
+          "Whether a group on one host uses shared memory. If false, MPI carries everything.")
       .def_readwrite("_max_part", &Options::maxPart)
-      .def("__repr__", [](const Options& options) {
-        return c10::str("ProcessGroupMPIX.Options(shared_memory=", options.sharedMemory ? "True" : "False", ")");
-      })
+      .def("__repr__",
+           [](const Options& options) {
+             return c10::str("ProcessGroupMPIX.Options(shared_memory=",
+                             options.sharedMemory ? "True" : "False", ")");
+           })
       .def(py::pickle(
           [](const Options& options) {
             return std::tuple(options.sharedMemory, options.maxPart, options.timeout);
@@ -46,9 +49,10 @@ void bindGroup(py::module_& module) {
 
   module.def("layout", [](int size, size_t maxPart) {
     const shm::Layout layout(size, maxPart);
-    return std::map<std::string, size_t>{{"part", layout.part}, {"slot", layout.slot},
-        {"one_shot", layout.oneShot}, {"ring", layout.ring}, {"packet", layout.packet},
-        {"eager", layout.eager}, {"region", layout.region}};
+    return std::map<std::string, size_t>{{"part", layout.part},        {"slot", layout.slot},
+                                         {"one_shot", layout.oneShot}, {"ring", layout.ring},
+                                         {"packet", layout.packet},    {"eager", layout.eager},
+                                         {"region", layout.region}};
   });
 
   py::class_<ProcessGroupMPIX, c10::intrusive_ptr<ProcessGroupMPIX>, c10d::Backend> group(
@@ -65,11 +69,12 @@ void bindGroup(py::module_& module) {
       [](int rank, int size, bool crowded, std::shared_ptr<shm::Segment> segment,
          std::vector<int> mpiRanks, int mpiTag, const c10::intrusive_ptr<Options>& options) {
         return c10::make_intrusive<ProcessGroupMPIX>(
-            ProcessGroupMPIX::Wiring{rank, size, crowded, std::move(segment), std::move(mpiRanks), mpiTag},
+            ProcessGroupMPIX::Wiring{rank, size, crowded, std::move(segment), std::move(mpiRanks),
+                                     mpiTag},
             options);
       },
-      py::arg("rank"), py::arg("size"), py::arg("crowded"), py::arg("segment"), py::arg("mpi_ranks"),
-      py::arg("mpi_tag"), py::arg("options"), WithoutGil());
+      py::arg("rank"), py::arg("size"), py::arg("crowded"), py::arg("segment"),
+      py::arg("mpi_ranks"), py::arg("mpi_tag"), py::arg("options"), WithoutGil());
 }
 
 void bindRuntime(py::module_& module) {

@@ -18,7 +18,8 @@ size_t partFor(int size, size_t maxPart) {
 
 }  // namespace
 
-MpiCollectives::MpiCollectives(const std::vector<int>& members, int rank, int tag, const Health& health, size_t maxPart, bool crowded)
+MpiCollectives::MpiCollectives(const std::vector<int>& members, int rank, int tag,
+                               const Health& health, size_t maxPart, bool crowded)
     : rank_(rank),
       size_(std::ssize(members)),
       part_(partFor(size_, maxPart)),
@@ -78,11 +79,13 @@ void MpiCollectives::broadcast(Bytes data, int root) {
   const size_t chunks = std::max<size_t>((data.size() + length - 1) / length, 1);
   for (size_t chunk = 0; chunk <= chunks; ++chunk) {
     if (place > 0 && chunk < chunks) {
-      exchange_.receive(((place - 1) / 2 + root) % size_, window(data, chunk * length, length), data.size());
+      exchange_.receive(((place - 1) / 2 + root) % size_, window(data, chunk * length, length),
+                        data.size());
     }
     for (const int child : {2 * place + 1, 2 * place + 2}) {
       if (child < size_ && chunk > 0) {
-        exchange_.send((child + root) % size_, window(data, (chunk - 1) * length, length), data.size());
+        exchange_.send((child + root) % size_, window(data, (chunk - 1) * length, length),
+                       data.size());
       }
     }
     exchange_.complete();
@@ -164,7 +167,9 @@ void MpiCollectives::reduceScatter(std::span<const Bytes> inputs, Bytes output) 
 
 // All-gather, gather, scatter and all-to-all: every part goes straight to its place.
 void MpiCollectives::move(std::span<const Bytes> inputs, std::span<const Bytes> outputs) {
-  const auto part = [](std::span<const Bytes> side, int rank) { return side[side.size() == 1 ? 0 : rank]; };
+  const auto part = [](std::span<const Bytes> side, int rank) {
+    return side[side.size() == 1 ? 0 : rank];
+  };
   forEachPeer([&](int peer) {
     if (!outputs.empty() && (signature_.kind != Kind::Scatter || peer == signature_.root)) {
       exchange_.receive(peer, part(outputs, peer), part(outputs, peer).size());
@@ -180,11 +185,13 @@ void MpiCollectives::move(std::span<const Bytes> inputs, std::span<const Bytes> 
   exchange_.complete();
 }
 
-void MpiCollectives::reduceWithPeers(Bytes own, const std::byte* received, size_t stride, std::byte* to) {
+void MpiCollectives::reduceWithPeers(Bytes own, const std::byte* received, size_t stride,
+                                     std::byte* to) {
   for (int peer = 0; peer < size_; ++peer) {
     sources_[peer] = peer == rank_ ? own.data() : received + peer * stride;
   }
-  shm::reduce({signature_.element, signature_.reduction, sources_, factors_.data()}, to, nullptr, own.size());
+  shm::reduce({signature_.element, signature_.reduction, sources_, factors_.data()}, to, nullptr,
+              own.size());
 }
 
 }  // namespace pgx::mpi

@@ -11,7 +11,8 @@ namespace pgx::mpi {
 class MpiCollectives final : public Collectives {
  public:
   // `maxPart` is as for shm::Layout.
-  MpiCollectives(const std::vector<int>& members, int rank, int tag, const Health& health, size_t maxPart, bool crowded);
+  MpiCollectives(const std::vector<int>& members, int rank, int tag, const Health& health,
+                 size_t maxPart, bool crowded);
   void run(const Collective& collective) override;
 
  private:

@@ -9,7 +9,8 @@ namespace pgx::mpi {
 // Every MPI has at least this many tags. A prime, so that no bit of the hash is lost.
 constexpr uint64_t kTags = 32749;
 
-Exchange::Exchange(const std::vector<int>& members, int tag, const Health& health, size_t piece, bool crowded)
+Exchange::Exchange(const std::vector<int>& members, int tag, const Health& health, size_t piece,
+                   bool crowded)
     : communicator_(members, tag), health_(health), piece_(piece), crowded_(crowded) {}
 
 Exchange::~Exchange() {
@@ -47,9 +48,11 @@ void Exchange::post(int peer, Bytes data, size_t whole, bool receiving) {
     posted_.push_back({peer, tag, bytes, receiving});
     MPI_Request* request = &requests_.emplace_back(MPI_REQUEST_NULL);
     if (receiving) {
-      check(MPI_Irecv(piece.data(), bytes, MPI_BYTE, peer, MPI_ANY_TAG, communicator_, request), "MPI_Irecv");
+      check(MPI_Irecv(piece.data(), bytes, MPI_BYTE, peer, MPI_ANY_TAG, communicator_, request),
+            "MPI_Irecv");
     } else {
-      check(MPI_Isend(piece.data(), bytes, MPI_BYTE, peer, tag, communicator_, request), "MPI_Isend");
+      check(MPI_Isend(piece.data(), bytes, MPI_BYTE, peer, tag, communicator_, request),
+            "MPI_Isend");
     }
   }
 }
@@ -68,7 +71,8 @@ void Exchange::complete() {
       if (Clock::now() - start >= timeout_) {
         std::vector<int> missing;
         for (size_t i = 0; i < requests_.size(); ++i) {
-          if (requests_[i] != MPI_REQUEST_NULL && std::ranges::count(missing, posted_[i].peer) == 0) {
+          if (requests_[i] != MPI_REQUEST_NULL &&
+              std::ranges::count(missing, posted_[i].peer) == 0) {
             missing.push_back(posted_[i].peer);
           }
         }
@@ -82,7 +86,8 @@ void Exchange::complete() {
 
 bool Exchange::reap() {
   int count = 0;
-  const int code = MPI_Testsome(std::ssize(requests_), requests_.data(), &count, indices_.data(), statuses_.data());
+  const int code = MPI_Testsome(std::ssize(requests_), requests_.data(), &count, indices_.data(),
+                                statuses_.data());
   if (code != MPI_ERR_IN_STATUS) {
     check(code, "MPI_Testsome");
   }

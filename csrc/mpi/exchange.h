@@ -11,7 +11,8 @@ namespace pgx::mpi {
 // collective, or has another size or dtype, finds out from the message that it needed anyway.
 class Exchange {
  public:
-  Exchange(const std::vector<int>& members, int tag, const Health& health, size_t piece, bool crowded);
+  Exchange(const std::vector<int>& members, int tag, const Health& health, size_t piece,
+           bool crowded);
   ~Exchange();
 
   void begin(const Collective& collective);

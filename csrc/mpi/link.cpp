@@ -50,8 +50,8 @@ void MpiLink::offer(Message& send) {
     envelope.id = transfer.id = reserveId();
   }
   const int bytes = offsetof(Letter, data) + (envelope.eager ? envelope.bytes : 0);
-  check(MPI_Isend(transfer.letter.get(), bytes, MPI_BYTE, envelope.peer, kEnvelopeTag, communicator_,
-                  &transfer.requests.emplace_back(MPI_REQUEST_NULL)),
+  check(MPI_Isend(transfer.letter.get(), bytes, MPI_BYTE, envelope.peer, kEnvelopeTag,
+                  communicator_, &transfer.requests.emplace_back(MPI_REQUEST_NULL)),
         "MPI_Isend");
   if (!envelope.eager) {
     postData(transfer, envelope.id);
@@ -72,9 +72,11 @@ void MpiLink::postData(Transfer& transfer, int tag) {
     const int bytes = static_cast<int>(piece.size());
     MPI_Request* request = &transfer.requests.emplace_back(MPI_REQUEST_NULL);
     if (message.sending) {
-      check(MPI_Issend(piece.data(), bytes, MPI_BYTE, peer, tag, communicator_, request), "MPI_Issend");
+      check(MPI_Issend(piece.data(), bytes, MPI_BYTE, peer, tag, communicator_, request),
+            "MPI_Issend");
     } else {
-      check(MPI_Irecv(piece.data(), bytes, MPI_BYTE, peer, tag, communicator_, request), "MPI_Irecv");
+      check(MPI_Irecv(piece.data(), bytes, MPI_BYTE, peer, tag, communicator_, request),
+            "MPI_Irecv");
     }
   }
 }
@@ -94,7 +96,8 @@ bool MpiLink::poll(Listener& listener) {
   const bool arrived = pollInbox(listener);
   const auto reaped = [&](Transfer& transfer) {
     int over = 0;
-    check(MPI_Testall(std::ssize(transfer.requests), transfer.requests.data(), &over, MPI_STATUSES_IGNORE),
+    check(MPI_Testall(std::ssize(transfer.requests), transfer.requests.data(), &over,
+                      MPI_STATUSES_IGNORE),
           "MPI_Testall");
     if (over != 0) {
       idsInUse_.erase(transfer.id);
@@ -107,7 +110,8 @@ bool MpiLink::poll(Listener& listener) {
 
 bool MpiLink::pollInbox(Listener& listener) {
   if (inboxRequest_ == MPI_REQUEST_NULL) {
-    check(MPI_Irecv(inbox_.get(), sizeof(Letter), MPI_BYTE, MPI_ANY_SOURCE, kEnvelopeTag, communicator_, &inboxRequest_),
+    check(MPI_Irecv(inbox_.get(), sizeof(Letter), MPI_BYTE, MPI_ANY_SOURCE, kEnvelopeTag,
+                    communicator_, &inboxRequest_),
           "MPI_Irecv");
   }
   int over = 0;

@@ -17,13 +17,15 @@ std::string describe(const Envelope& envelope) {
 
 }  // namespace
 
-Messenger::Messenger(std::unique_ptr<Link> link, std::shared_ptr<Health> health, int rank, int size, bool crowded)
+Messenger::Messenger(std::unique_ptr<Link> link, std::shared_ptr<Health> health, int rank, int size,
+                     bool crowded)
     : health_(std::move(health)),
       rank_(rank),
       size_(size),
       crowded_(crowded),
       link_(std::move(link)),
-      helper_("pgx-message", [this] { driveUntil([&] { return idle_ || callers_ > 0; }, Waiter::Helper); }) {}
+      helper_("pgx-message",
+              [this] { driveUntil([&] { return idle_ || callers_ > 0; }, Waiter::Helper); }) {}
 
 void Messenger::post(const std::shared_ptr<Message>& message) {
   message->posted = Clock::now();

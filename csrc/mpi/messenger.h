@@ -15,7 +15,8 @@ namespace pgx::mpi {
 // Threads that wait for a message move all of them; while none does, the helper takes over.
 class Messenger final : public Driver, private Link::Listener {
  public:
-  Messenger(std::unique_ptr<Link> link, std::shared_ptr<Health> health, int rank, int size, bool crowded);
+  Messenger(std::unique_ptr<Link> link, std::shared_ptr<Health> health, int rank, int size,
+            bool crowded);
 
   // A message that cannot be posted ends with the error.
   void post(const std::shared_ptr<Message>& message);

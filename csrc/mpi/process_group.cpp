@@ -50,7 +50,8 @@ struct ProcessGroupMPIX::Engine {
   void run(const Operation& operation, Timeout timeout, Waiter waiter) {
     const HostBuffers buffers(operation, rank, size);
     try {
-      collectives->run({operation.signature, buffers.inputs(), buffers.outputs(), operation.factor, timeout, waiter});
+      collectives->run({operation.signature, buffers.inputs(), buffers.outputs(), operation.factor,
+                        timeout, waiter});
     } catch (const Failure&) {
       if (usesMpi) {
         buffers.abandon(operation);
@@ -103,7 +104,10 @@ class ProcessGroupMPIX::TensorMessage final : public Message {
     const Signature& signature = operation().signature;
     sending = signature.kind == Kind::Send;
     data = sending ? buffers_.inputs()[0] : buffers_.outputs()[0];
-    envelope = {.peer = signature.root, .tag = operation().tag, .bytes = data.size(), .dtype = signature.dtype};
+    envelope = {.peer = signature.root,
+                .tag = operation().tag,
+                .bytes = data.size(),
+                .dtype = signature.dtype};
     timeout = request.timeout;
   }
 
@@ -138,10 +142,12 @@ ProcessGroupMPIX::ProcessGroupMPIX(const Wiring& wiring, c10::intrusive_ptr<Opti
     engine_->collectives = std::make_unique<shm::HostCollectives>(wiring.segment, health);
     link = std::make_unique<shm::Mailbox>(wiring.segment);
   } else {
-    engine_->collectives = std::make_unique<MpiCollectives>(wiring.mpiRanks, rank_, wiring.mpiTag, health, options_->maxPart, wiring.crowded);
+    engine_->collectives = std::make_unique<MpiCollectives>(
+        wiring.mpiRanks, rank_, wiring.mpiTag, health, options_->maxPart, wiring.crowded);
     link = std::make_unique<MpiLink>(wiring.mpiRanks, wiring.mpiTag, options_->maxPart);
   }
-  messenger_ = std::make_shared<Messenger>(std::move(link), engine_->health, rank_, size_, wiring.crowded);
+  messenger_ =
+      std::make_shared<Messenger>(std::move(link), engine_->health, rank_, size_, wiring.crowded);
   init();
 }
 
@@ -153,8 +159,9 @@ ProcessGroupMPIX::~ProcessGroupMPIX() {
 }
 
 Backend::WorkPtr ProcessGroupMPIX::start(const Request& request) {
-  TORCH_CHECK_WITH(DistBackendError, forks_ == forkDepth(), kName,
-                   ": a forked process cannot use its parent's group. Make the call in the rank's own process.");
+  TORCH_CHECK_WITH(
+      DistBackendError, forks_ == forkDepth(), kName,
+      ": a forked process cannot use its parent's group. Make the call in the rank's own process.");
   if (request.kind() == Kind::Send || request.kind() == Kind::Recv) {
     auto message = std::make_shared<TensorMessage>(engine_, request);
     messenger_->post(message);

@@ -98,7 +98,8 @@ std::vector<std::string> allGatherText(const std::string& text, Timeout timeout)
   auto table = std::make_unique<char[]>(kWidth * worldSize());
   text.copy(&table[kWidth * worldRank()], kWidth - 1);
   MPI_Request request;
-  check(MPI_Iallgather(MPI_IN_PLACE, 0, MPI_CHAR, table.get(), kWidth, MPI_CHAR, privateWorld, &request),
+  check(MPI_Iallgather(MPI_IN_PLACE, 0, MPI_CHAR, table.get(), kWidth, MPI_CHAR, privateWorld,
+                       &request),
         "MPI_Iallgather");
   const auto complete = [&] {
     int flag = 0;

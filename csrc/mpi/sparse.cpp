@@ -37,20 +37,23 @@ void allReduceSparse(const Operation& operation, int rank, int size,
   for (const int64_t length : own.sizes()) {
     shape = mix(shape, length);
   }
-  const at::Tensor table = concatenate(at::tensor({own._nnz(), static_cast<int64_t>(shape)}, at::kLong),
-                                       std::vector<int64_t>(size, 2));
+  const at::Tensor table =
+      concatenate(at::tensor({own._nnz(), static_cast<int64_t>(shape)}, at::kLong),
+                  std::vector<int64_t>(size, 2));
   std::vector<int64_t> entries;
   for (int peer = 0; peer < size; ++peer) {
     const int64_t* row = table.const_data_ptr<int64_t>() + 2 * peer;
     if (row[1] != static_cast<int64_t>(shape)) {
-      throw Disagreement(c10::str("the ranks disagree. Rank ", rank, " has shape ", own.sizes(), " with ",
-                                  own.sparse_dim(), " sparse dimensions, and rank ", peer, " has not."));
+      throw Disagreement(c10::str("the ranks disagree. Rank ", rank, " has shape ", own.sizes(),
+                                  " with ", own.sparse_dim(), " sparse dimensions, and rank ", peer,
+                                  " has not."));
     }
     entries.push_back(row[0]);
   }
   const at::Tensor indices = concatenate(own._indices().t(), entries).t();
   const at::Tensor values = concatenate(own._values(), entries);
-  tensor.copy_(at::_sparse_coo_tensor_unsafe(indices, values, own.sizes(), own.options()).coalesce());
+  tensor.copy_(
+      at::_sparse_coo_tensor_unsafe(indices, values, own.sizes(), own.options()).coalesce());
 }
 
 }  // namespace pgx::mpi

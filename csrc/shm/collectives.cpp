@@ -118,8 +118,10 @@ void HostCollectives::forEachWindow(size_t length, Body body) {
 }
 
 void HostCollectives::broadcast(Bytes data, int root) {
-  // The first copy in and the last copy out overlap nothing, so a short message goes in short steps.
-  const size_t length = std::clamp(roundDown(data.size() / 16, kCacheLine), part_, segment_->layout.slot);
+  // The first copy in and the last copy out overlap nothing, so a short message goes in short
+  // steps.
+  const size_t length =
+      std::clamp(roundDown(data.size() / 16, kCacheLine), part_, segment_->layout.slot);
   forEachWindow(length, [&](size_t offset) {
     const Bytes piece = window(data, offset, length);
     if (rank_ == root) {
@@ -186,8 +188,8 @@ void HostCollectives::scatter(std::span<const Bytes> inputs, Bytes output, int r
   forEachWindow(part_, [&](size_t offset) {
     deal(inputs, offset);
     step();
-    take(window(output, offset, part_), rank_ == root ? window(inputs[root], offset, part_).data()
-                                                      : inbox(root) + rank_ * part_);
+    take(window(output, offset, part_),
+         rank_ == root ? window(inputs[root], offset, part_).data() : inbox(root) + rank_ * part_);
   });
 }
 
@@ -303,8 +305,8 @@ void HostCollectives::verify() {
 void HostCollectives::reportDisagreement() const {
   std::string text = "the ranks disagree.\n";
   for (int peer = 0; peer < size_; ++peer) {
-    text += "  rank " + std::to_string(peer) + ": " + describe(segment_->slot(peer, step_).call) +
-            "\n";
+    text +=
+        "  rank " + std::to_string(peer) + ": " + describe(segment_->slot(peer, step_).call) + "\n";
   }
   throw Disagreement(text +
                      "Every rank must call the same collectives in the same order, and expect "

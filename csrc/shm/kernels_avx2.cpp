@@ -143,11 +143,16 @@ Kernel choose(const Reducer& reducer) {
 
 Kernel choose(const Reducer& reducer) {
   switch (reducer.element) {
-    case Element::Float16: return choose<Float16>(reducer);
-    case Element::BFloat16: return choose<BFloat16>(reducer);
-    case Element::Float32: return choose<Float32>(reducer);
-    case Element::Float64: return choose<Float64>(reducer);
-    default: return nullptr;
+    case Element::Float16:
+      return choose<Float16>(reducer);
+    case Element::BFloat16:
+      return choose<BFloat16>(reducer);
+    case Element::Float32:
+      return choose<Float32>(reducer);
+    case Element::Float64:
+      return choose<Float64>(reducer);
+    default:
+      return nullptr;
   }
 }
 

@@ -70,9 +70,9 @@ void floating(const Job& job) {
     case Reduction::Sum:
       return fold<Stored, Total>(job, std::plus<>());
     case Reduction::Avg:
-      return fold<Stored, Total>(
-          job, std::plus<>(), unweighted,
-          [count = static_cast<Total>(job.reducer.sources.size())](Total sum) { return sum / count; });
+      return fold<Stored, Total>(job, std::plus<>(), unweighted,
+                                 [count = static_cast<Total>(job.reducer.sources.size())](
+                                     Total sum) { return sum / count; });
     case Reduction::PremulSum:
       return fold<Stored, Total>(job, std::plus<>(), [&](Total value, size_t source) {
         return value * static_cast<Total>(job.reducer.factors[source]);
@@ -97,9 +97,10 @@ void integral(const Job& job) {
     case Reduction::Sum:
       return fold<Bits, Bits>(job, std::plus<>());
     case Reduction::Avg:
-      return fold<Stored, Wide>(
-          job, std::plus<>(), unweighted,
-          [count = static_cast<Wide>(job.reducer.sources.size())](Wide sum) { return sum / count; });
+      return fold<Stored, Wide>(job, std::plus<>(), unweighted,
+                                [count = static_cast<Wide>(job.reducer.sources.size())](Wide sum) {
+                                  return sum / count;
+                                });
     case Reduction::Product:
       return fold<Bits, Bits>(job, [](Bits a, Bits b) { return 1U * a * b; });
     case Reduction::Min:
@@ -140,25 +141,44 @@ void boolean(const Job& job) {
 void reducePortable(const Reducer& reducer, std::byte* to, size_t offset, size_t bytes) {
   const Job job{reducer, to, offset, bytes};
   switch (reducer.element) {
-    case Element::Bool: return boolean(job);
-    case Element::Int8: return integral<int8_t>(job);
-    case Element::Int16: return integral<int16_t>(job);
-    case Element::Int32: return integral<int32_t>(job);
-    case Element::Int64: return integral<int64_t>(job);
-    case Element::UInt8: return integral<uint8_t>(job);
-    case Element::UInt16: return integral<uint16_t>(job);
-    case Element::UInt32: return integral<uint32_t>(job);
-    case Element::UInt64: return integral<uint64_t>(job);
-    case Element::Float8E4M3: return floating<c10::Float8_e4m3fn>(job);
-    case Element::Float8E4M3Fnuz: return floating<c10::Float8_e4m3fnuz>(job);
-    case Element::Float8E5M2: return floating<c10::Float8_e5m2>(job);
-    case Element::Float8E5M2Fnuz: return floating<c10::Float8_e5m2fnuz>(job);
-    case Element::Float8E8M0: return floating<c10::Float8_e8m0fnu>(job);
-    case Element::Float16: return floating<c10::Half>(job);
-    case Element::BFloat16: return floating<c10::BFloat16>(job);
-    case Element::Float32: return floating<float>(job);
-    case Element::Float64: return floating<double, double>(job);
-    case Element::Opaque: unsupported();
+    case Element::Bool:
+      return boolean(job);
+    case Element::Int8:
+      return integral<int8_t>(job);
+    case Element::Int16:
+      return integral<int16_t>(job);
+    case Element::Int32:
+      return integral<int32_t>(job);
+    case Element::Int64:
+      return integral<int64_t>(job);
+    case Element::UInt8:
+      return integral<uint8_t>(job);
+    case Element::UInt16:
+      return integral<uint16_t>(job);
+    case Element::UInt32:
+      return integral<uint32_t>(job);
+    case Element::UInt64:
+      return integral<uint64_t>(job);
+    case Element::Float8E4M3:
+      return floating<c10::Float8_e4m3fn>(job);
+    case Element::Float8E4M3Fnuz:
+      return floating<c10::Float8_e4m3fnuz>(job);
+    case Element::Float8E5M2:
+      return floating<c10::Float8_e5m2>(job);
+    case Element::Float8E5M2Fnuz:
+      return floating<c10::Float8_e5m2fnuz>(job);
+    case Element::Float8E8M0:
+      return floating<c10::Float8_e8m0fnu>(job);
+    case Element::Float16:
+      return floating<c10::Half>(job);
+    case Element::BFloat16:
+      return floating<c10::BFloat16>(job);
+    case Element::Float32:
+      return floating<float>(job);
+    case Element::Float64:
+      return floating<double, double>(job);
+    case Element::Opaque:
+      unsupported();
   }
 }
 

@@ -20,6 +20,8 @@ def mpirun(ranks: int) -> list[str]:
     words = [program, "-n", str(ranks)]
     if open_mpi:
         words += ["--host", f"localhost:{ranks}", "--oversubscribe", "--bind-to", "none"]
+        if ranks > len(os.sched_getaffinity(0)):
+            words += ["--mca", "mpi_yield_when_idle", "1"]
         if os.geteuid() == 0:
             words.append("--allow-run-as-root")
     return words

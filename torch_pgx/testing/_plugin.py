@@ -146,8 +146,8 @@ def _describe(item: pytest.Function) -> Call:
         pickled = cloudpickle.dumps(arguments)
     except Exception as error:
         pytest.fail(
-            f"The arguments {sorted(arguments)} cannot all be sent to the ranks: {error}. Make such "
-            "an object inside the test.",
+            f"The arguments {sorted(arguments)} cannot all be sent to the ranks: {error}. Make "
+            "such an object inside the test.",
             pytrace=False,
         )
     return Call(

@@ -31,7 +31,7 @@ class StartError(Exception):
 
 
 class Pool:
-    def __init__(self, job: Job):
+    def __init__(self, job: Job) -> None:
         self.job = job
         self._resources = contextlib.ExitStack()
         self._folder = Path(

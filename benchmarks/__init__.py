@@ -1,0 +1,1 @@
+"""pgx_mpi beside its peers. Run `python -m benchmarks --help`."""

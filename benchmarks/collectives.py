@@ -1,0 +1,134 @@
+"""Single operations over a range of sizes. Sizes and bus bandwidth are as in nccl-tests."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from benchmarks.peers import ADD, GLOO, MPI, NOTHING, OURS, Peers, Row
+
+KIB, MIB = 2**10, 2**20
+SMALL = [8, 64, 512, 4 * KIB, 64 * KIB]
+LARGE = [MIB, 4 * MIB, 16 * MIB, 64 * MIB, 128 * MIB]
+OPERATIONS = ["all_reduce", "reduce_scatter", "all_gather", "broadcast", "all_to_all", "send_recv"]
+
+Call = Callable[[], object]
+
+
+def bus_factor(operation: str, ranks: int) -> float:
+    if operation in ("broadcast", "send_recv"):
+        return 1
+    return (2 if operation == "all_reduce" else 1) * (ranks - 1) / ranks
+
+
+@dataclass
+class Problem:
+    tensor: torch.Tensor  # that receives the result
+    initial: torch.Tensor
+    expected: torch.Tensor
+    through_torch: Callable[[Any], Call]
+    through_mpi: Callable[[], Call]
+
+
+def _problem(peers: Peers, operation: str, count: int, dtype: torch.dtype) -> Problem:
+    rank, size, world = peers.rank, peers.size, peers.mpi.COMM_WORLD
+    count -= count % size if operation != "all_reduce" else 0
+    # Small whole numbers, so that every dtype and order of summation gives the same result.
+    pattern = torch.arange(13, dtype=dtype).repeat(count // 13 + 1)[:count]
+    own, total = pattern + rank, pattern * size + sum(range(size))
+    whole, part = own.clone(), own.chunk(size)[0].clone()
+    match operation:
+        case "all_reduce":
+            return Problem(
+                whole,
+                own,
+                total,
+                lambda group: partial(dist.all_reduce, whole, group=group),
+                lambda: partial(world.Allreduce, peers.mpi.IN_PLACE, whole.numpy()),
+            )
+        case "reduce_scatter":
+            return Problem(
+                part,
+                -part,
+                total.chunk(size)[rank],
+                lambda group: partial(dist.reduce_scatter_single, part, own, group=group),
+                lambda: partial(world.Reduce_scatter_block, own.numpy(), part.numpy()),
+            )
+        case "all_gather":
+            return Problem(
+                whole,
+                -own,
+                torch.cat([part - rank + peer for peer in range(size)]),
+                lambda group: partial(dist.all_gather_single, whole, part, group=group),
+                lambda: partial(world.Allgather, part.numpy(), whole.numpy()),
+            )
+        case "broadcast":
+            return Problem(
+                whole,
+                own,
+                pattern,
+                lambda group: partial(dist.broadcast, whole, 0, group=group),
+                lambda: partial(world.Bcast, whole.numpy(), 0),
+            )
+        case "all_to_all":
+            return Problem(
+                whole,
+                -own,
+                torch.cat([pattern.chunk(size)[rank] + peer for peer in range(size)]),
+                lambda group: partial(dist.all_to_all_single, whole, own, group=group),
+                lambda: partial(world.Alltoall, own.numpy(), whole.numpy()),
+            )
+    other = rank ^ 1
+
+    def ping_pong(send: Call, receive: Call) -> Call:
+        first, second = (send, receive) if rank < other else (receive, send)
+        return lambda: (first(), second())
+
+    return Problem(
+        whole,
+        -own,
+        pattern + other,
+        lambda group: ping_pong(
+            partial(dist.send, own, other, group), partial(dist.recv, whole, other, group)
+        ),
+        lambda: ping_pong(
+            partial(world.Send, own.numpy(), other), partial(world.Recv, whole.numpy(), other)
+        ),
+    )
+
+
+def _measure(peers: Peers, operation: str, size: int) -> Iterator[Row]:
+    single = _problem(peers, operation, size // 4, torch.float32)
+    problems = dict.fromkeys((OURS, NOTHING, GLOO, MPI), single)
+    calls = {peer: single.through_torch(peers.groups[peer]) for peer in (OURS, NOTHING, GLOO)}
+    calls[MPI] = single.through_mpi()
+    if operation == "all_reduce":
+        calls[ADD] = partial(single.tensor.add_, single.initial)
+        for name in ("bfloat16", "float16") if size >= MIB else ():
+            half = problems[f"{OURS} {name}"] = _problem(
+                peers, operation, size // 2, getattr(torch, name)
+            )
+            calls[f"{OURS} {name}"] = half.through_torch(peers.groups[OURS])
+
+    def check(peer: str) -> None:
+        problem = problems.get(peer, single)
+        problem.tensor.copy_(problem.initial)
+        calls[peer]()
+        if peer not in (NOTHING, ADD) and not torch.equal(problem.tensor, problem.expected):
+            raise RuntimeError(f"{peer} gave a wrong result for {operation} of {size} bytes.")
+
+    rounds = 3 if size >= 64 * MIB else 7 if size >= MIB else 15
+    for peer, seconds in peers.compare(calls, rounds, check).items():
+        seconds /= 2 if operation == "send_recv" else 1  # one way
+        yield {"case": operation, "bytes": size, "peer": peer, "seconds": seconds}
+
+
+def run(peers: Peers, operations: list[str]) -> Iterator[Row]:
+    for operation in operations:
+        if operation == "send_recv" and peers.size % 2 == 1:
+            continue
+        for size in (SMALL if operation == "all_reduce" else SMALL[3:]) + LARGE:
+            yield from _measure(peers, operation, size)

@@ -1,0 +1,101 @@
+"""Whole steps of models: DDP training and tensor-parallel decoding."""
+
+import copy
+import statistics
+import time
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch.nn.parallel import DistributedDataParallel
+
+from benchmarks.peers import GLOO, OURS, Peers, Row
+
+HIDDEN, HEADS, FEED_FORWARD, LAYERS, CONTEXT = 2048, 16, 5632, 4, 128
+
+
+def ddp(peers: Peers) -> Iterator[Row]:
+    """distilgpt2's shape, 32 tokens a rank. Speed does not depend on the weights."""
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    torch.manual_seed(0)
+    original = GPT2LMHeadModel(GPT2Config(n_layer=6)).eval()
+    tokens = torch.randint(50257, (peers.size, 1, 32))[peers.rank]
+    models = {
+        peer: DistributedDataParallel(
+            copy.deepcopy(original),
+            process_group=group,
+            init_sync=False,
+            gradient_as_bucket_view=True,
+        )
+        for peer, group in peers.groups.items()
+    }
+    optimizers = {peer: torch.optim.SGD(m.parameters(), lr=1e-3) for peer, m in models.items()}
+    losses: dict[str, list[float]] = {peer: [] for peer in models}
+
+    def step(peer: str) -> None:
+        optimizers[peer].zero_grad(set_to_none=False)
+        loss = F.cross_entropy(models[peer](tokens).logits[0, :-1], tokens[0, 1:])
+        loss.backward()
+        optimizers[peer].step()
+        losses[peer].append(loss.item())
+
+    calls = {peer: partial(step, peer) for peer in models}
+    for peer, seconds in peers.compare(calls, 12, check=lambda peer: None).items():
+        yield {"case": "ddp", "peer": peer, "seconds": seconds}
+    torch.testing.assert_close(losses[OURS], losses[GLOO], rtol=1e-4, atol=1e-4)
+
+
+class _Shard:
+    """One rank's part of a Llama-style layer: some heads, and some feed-forward columns."""
+
+    def __init__(self, ranks: int) -> None:
+        def weight(rows: int, columns: int) -> torch.Tensor:
+            return torch.randn(rows, columns) / HIDDEN**0.5
+
+        self.heads = HEADS // ranks
+        self.qkv, self.out = weight(3 * HIDDEN // ranks, HIDDEN), weight(HIDDEN, HIDDEN // ranks)
+        self.up = weight(2 * FEED_FORWARD // ranks, HIDDEN)
+        self.down = weight(HIDDEN, FEED_FORWARD // ranks)
+        self.cache = torch.randn(2, self.heads, CONTEXT, HIDDEN // HEADS)
+
+    def attend(self, x: torch.Tensor) -> torch.Tensor:
+        qkv = F.linear(x, self.qkv).view(3, self.heads, 1, -1)
+        self.cache[:, :, -1:] = qkv[1:]
+        return F.linear(F.scaled_dot_product_attention(qkv[0], *self.cache).view(1, -1), self.out)
+
+    def feed_forward(self, x: torch.Tensor) -> torch.Tensor:
+        gate, value = F.linear(x, self.up).chunk(2, dim=1)
+        return F.linear(F.silu(gate) * value, self.down)
+
+
+@torch.inference_mode()
+def decode(peers: Peers) -> Iterator[Row]:
+    """The time inside all_reduce includes waiting for the slower rank."""
+    torch.manual_seed(peers.rank)
+    shards = [_Shard(peers.size) for _ in range(LAYERS)]
+    inside: dict[str, list[float]] = {peer: [] for peer in peers.groups}
+    outputs = {}
+
+    def step(peer: str, group: Any) -> None:
+        x, seconds = torch.linspace(-1, 1, HIDDEN).view(1, -1), 0.0
+        for shard in shards:
+            for block in (shard.attend, shard.feed_forward):
+                partial_sum = block(F.rms_norm(x, (HIDDEN,)))
+                start = time.perf_counter()
+                dist.all_reduce(partial_sum, group=group)
+                seconds += time.perf_counter() - start
+                x = x + partial_sum
+        inside[peer].append(seconds)
+        outputs[peer] = x
+
+    calls = {peer: partial(step, peer, group) for peer, group in peers.groups.items()}
+    for peer, seconds in peers.compare(calls, 40, check=lambda peer: calls[peer]()).items():
+        yield {"case": "decode", "peer": peer, "seconds": seconds}
+        by_step = zip(*peers.mpi.COMM_WORLD.allgather(inside[peer]), strict=True)
+        waited = statistics.median(map(statistics.mean, by_step))
+        yield {"case": "decode", "peer": f"{peer}, in collectives", "seconds": waited}
+    torch.testing.assert_close(outputs[OURS], outputs[GLOO], rtol=1e-4, atol=1e-4)
