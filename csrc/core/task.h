@@ -45,7 +45,7 @@ class Driver {
   // Works on the caller's thread until the task is done.
   virtual void drive(Task& task) = 0;
   // Someone wants a result and will not drive: start on it now.
-  virtual void hurry() = 0;
+  virtual void hurry(Task& task) = 0;
 };
 
 }  // namespace pgx

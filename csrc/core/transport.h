@@ -34,7 +34,31 @@ struct Collective {
   double factor = 1;  // of PREMUL_SUM; each rank has its own
   Timeout timeout{0};
   Waiter waiter = Waiter::Caller;
+
+  // Whether `rank` gets a result.
+  bool reaches(int rank) const {
+    return (signature.kind != Kind::Reduce && signature.kind != Kind::Gather) ||
+           rank == signature.root;
+  }
+  // For a collective that does not work in place: the input that goes to `peer`, and the output
+  // that `peer` contributes to. Null if there is none.
+  const Bytes* given(int peer) const { return reaches(peer) ? partOf(inputs, peer) : nullptr; }
+  const Bytes* taken(int peer) const {
+    return signature.kind != Kind::Scatter || peer == signature.root ? partOf(outputs, peer)
+                                                                     : nullptr;
+  }
+  static const Bytes* partOf(std::span<const Bytes> side, int peer) {
+    return side.empty() ? nullptr : &side[side.size() == 1 ? 0 : peer];
+  }
 };
+
+// Visits the other ranks. Each rank starts at its successor, so that none is swamped.
+template <typename Visit>
+void forEachPeer(int rank, int size, Visit visit) {
+  for (int peer = rank + 1; peer < rank + size; ++peer) {
+    visit(peer < size ? peer : peer - size);
+  }
+}
 
 // Runs one collective at a time, to its end. Throws Failure or Disagreement.
 class Collectives {
@@ -61,7 +85,9 @@ struct Message : Task {
   Envelope envelope;
   Bytes data;
   Timeout timeout{0};
-  Clock::time_point posted;
+  // The timeout runs from when someone first asks for the outcome. Until then a receive may stay
+  // posted for as long as the job runs, as in Gloo.
+  std::atomic<Clock::time_point> deadline{Clock::time_point::max()};
   bool linked = false;  // the link has been given `data`
 };
 

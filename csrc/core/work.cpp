@@ -103,8 +103,9 @@ Work::Work(int rank, const Request& request, std::shared_ptr<Task> task,
       sequence_(request.sequence) {}
 
 bool Work::isCompleted() {
+  fork_.check();
   if (!task_->done()) {
-    driver_->hurry();
+    driver_->hurry(*task_);
     return false;
   }
   settleFuture();
@@ -126,11 +127,12 @@ std::vector<at::Tensor> Work::result() {
 }
 
 bool Work::wait(Timeout timeout) {
+  fork_.check();
   if (!task_->done() && timeout == kNoTimeout) {
     driver_->drive(*task_);
   } else if (!task_->done()) {
     // A collective cannot be put down half done, so a caller who may give up does not drive.
-    driver_->hurry();
+    driver_->hurry(*task_);
     TORCH_CHECK_WITH(DistBackendError, task_->waitFor(timeout), "wait() timed out after ",
                      timeout.count(), " ms. The operation is still pending: wait for it again.");
   }
@@ -143,6 +145,7 @@ bool Work::wait(Timeout timeout) {
 }
 
 c10::intrusive_ptr<Future> Work::getFuture() {
+  fork_.check();
   auto promise = std::make_shared<Promise>();
   promise->results = results_;
   {
@@ -157,7 +160,7 @@ c10::intrusive_ptr<Future> Work::getFuture() {
     pool->post([promise = std::move(promise), error = task->error()] { promise->settle(error); });
   });
   if (pending) {
-    driver_->hurry();
+    driver_->hurry(*task_);
   } else {
     promise->settle(task_->error());
   }

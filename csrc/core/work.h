@@ -3,6 +3,7 @@
 #include <torch/csrc/distributed/c10d/Work.hpp>
 
 #include "core/callback_pool.h"
+#include "core/fork_guard.h"
 #include "core/operation.h"
 
 namespace pgx {
@@ -31,6 +32,7 @@ class Work final : public c10d::Work {
   const std::shared_ptr<CallbackPool> callbacks_;
   const std::vector<at::Tensor> results_;
   const uint64_t sequence_;
+  const ForkGuard fork_;
   std::shared_ptr<Promise> promise_;  // made on demand; guarded by mutex_
 };
 

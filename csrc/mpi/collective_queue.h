@@ -23,7 +23,7 @@ class CollectiveQueue final : public Driver {
   bool tryRunNow(c10::function_ref<void()> run);
   void push(std::shared_ptr<Job> job);
   void drive(Task& task) override;
-  void hurry() override { helper_.wake(); }
+  void hurry(Task&) override { helper_.wake(); }
   // Waits until the queue is empty, at most `grace`.
   void awaitIdle(Timeout grace);
   // Later jobs run inside `push`.

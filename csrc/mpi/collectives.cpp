@@ -27,29 +27,27 @@ MpiCollectives::MpiCollectives(const std::vector<int>& members, int rank, int ta
       factors_(size_),
       sources_(size_) {}
 
-template <typename Visit>
-void MpiCollectives::forEachPeer(Visit visit) const {
-  for (int distance = 1; distance < size_; ++distance) {
-    visit((rank_ + distance) % size_);
+void MpiCollectives::run(const Collective& collective) {
+  try {
+    dispatch(collective);
+  } catch (...) {
+    exchange_.giveUp();
+    throw;
   }
 }
 
-bool MpiCollectives::wants(int rank) const {
-  const bool toRoot = signature_.kind == Kind::Reduce || signature_.kind == Kind::Gather;
-  return !toRoot || rank == signature_.root;
-}
-
-void MpiCollectives::run(const Collective& collective) {
-  signature_ = collective.signature;
+void MpiCollectives::dispatch(const Collective& collective) {
+  collective_ = &collective;
+  const Signature& signature = collective.signature;
   exchange_.begin(collective);
-  if (signature_.reduction == Reduction::PremulSum) {
+  if (signature.reduction == Reduction::PremulSum) {
     shareFactors(collective.factor);
   }
-  switch (signature_.kind) {
+  switch (signature.kind) {
     case Kind::Barrier:
       return barrier();
     case Kind::Broadcast:
-      return broadcast(collective.outputs[0], signature_.root);
+      return broadcast(collective.outputs[0], signature.root);
     case Kind::AllReduce:
     case Kind::Reduce: {
       const Bytes data = collective.outputs[0];
@@ -59,7 +57,7 @@ void MpiCollectives::run(const Collective& collective) {
     case Kind::ReduceScatter:
       return reduceScatter(collective.inputs, collective.outputs[0]);
     default:
-      return move(collective.inputs, collective.outputs);
+      return move();
   }
 }
 
@@ -96,7 +94,7 @@ void MpiCollectives::shareFactors(double own) {
   const Bytes table(exchange_.scratch(size_ * sizeof own), size_ * sizeof own);
   const auto entry = [&](int rank) { return table.subspan(rank * sizeof own, sizeof own); };
   std::memcpy(entry(rank_).data(), &own, sizeof own);
-  forEachPeer([&](int peer) {
+  forEachPeer(rank_, size_, [&](int peer) {
     exchange_.receive(peer, entry(peer), 0);
     exchange_.send(peer, entry(rank_), 0);
   });
@@ -106,16 +104,16 @@ void MpiCollectives::shareFactors(double own) {
 
 void MpiCollectives::reduceEverywhere(Bytes data) {
   std::byte* const received = exchange_.scratch(size_ * data.size());
-  forEachPeer([&](int peer) {
-    if (wants(rank_)) {
+  forEachPeer(rank_, size_, [&](int peer) {
+    if (collective_->reaches(rank_)) {
       exchange_.receive(peer, {received + peer * data.size(), data.size()}, data.size());
     }
-    if (wants(peer)) {
+    if (collective_->reaches(peer)) {
       exchange_.send(peer, data, data.size());
     }
   });
   exchange_.complete();
-  if (wants(rank_)) {
+  if (collective_->reaches(rank_)) {
     reduceWithPeers(data, received, data.size(), data.data());
   }
 }
@@ -128,18 +126,19 @@ void MpiCollectives::reduceInShares(Bytes data) {
   for (size_t offset = 0; offset < data.size(); offset += length) {
     const Bytes chunk = window(data, offset, length);
     const Bytes own = share(chunk, rank_, size_);
-    forEachPeer([&](int peer) {
+    forEachPeer(rank_, size_, [&](int peer) {
       exchange_.receive(peer, {received + peer * part_, own.size()}, data.size());
       exchange_.send(peer, share(chunk, peer, size_), data.size());
     });
     exchange_.complete();
-    const Bytes result = wants(rank_) ? own : Bytes(received + rank_ * part_, own.size());
+    const Bytes result =
+        collective_->reaches(rank_) ? own : Bytes(received + rank_ * part_, own.size());
     reduceWithPeers(own, received, part_, result.data());
-    forEachPeer([&](int peer) {
-      if (wants(rank_)) {
+    forEachPeer(rank_, size_, [&](int peer) {
+      if (collective_->reaches(rank_)) {
         exchange_.receive(peer, share(chunk, peer, size_), data.size());
       }
-      if (wants(peer)) {
+      if (collective_->reaches(peer)) {
         exchange_.send(peer, result, data.size());
       }
     });
@@ -152,7 +151,7 @@ void MpiCollectives::reduceScatter(std::span<const Bytes> inputs, Bytes output) 
   const size_t largest = std::ranges::max(inputs, {}, &Bytes::size).size();
   for (size_t offset = 0; offset == 0 || offset < largest; offset += part_) {
     const Bytes own = window(inputs[rank_], offset, part_);
-    forEachPeer([&](int peer) {
+    forEachPeer(rank_, size_, [&](int peer) {
       if (offset == 0 || !own.empty()) {
         exchange_.receive(peer, {received + peer * part_, own.size()}, output.size());
       }
@@ -166,32 +165,27 @@ void MpiCollectives::reduceScatter(std::span<const Bytes> inputs, Bytes output) 
 }
 
 // All-gather, gather, scatter and all-to-all: every part goes straight to its place.
-void MpiCollectives::move(std::span<const Bytes> inputs, std::span<const Bytes> outputs) {
-  const auto part = [](std::span<const Bytes> side, int rank) {
-    return side[side.size() == 1 ? 0 : rank];
-  };
-  forEachPeer([&](int peer) {
-    if (!outputs.empty() && (signature_.kind != Kind::Scatter || peer == signature_.root)) {
-      exchange_.receive(peer, part(outputs, peer), part(outputs, peer).size());
+void MpiCollectives::move() {
+  forEachPeer(rank_, size_, [&](int peer) {
+    if (const Bytes* part = collective_->taken(peer)) {
+      exchange_.receive(peer, *part, part->size());
     }
-    if (!inputs.empty() && wants(peer)) {
-      exchange_.send(peer, part(inputs, peer), part(inputs, peer).size());
+    if (const Bytes* part = collective_->given(peer)) {
+      exchange_.send(peer, *part, part->size());
     }
   });
-  if (!inputs.empty() && !outputs.empty()) {
-    const Bytes own = part(inputs, rank_);
-    shm::copyBytes(part(outputs, rank_).data(), own.data(), own.size());
+  if (const Bytes* own = collective_->given(rank_); own && collective_->taken(rank_)) {
+    shm::copyBytes(collective_->taken(rank_)->data(), own->data(), own->size());
   }
   exchange_.complete();
 }
 
-void MpiCollectives::reduceWithPeers(Bytes own, const std::byte* received, size_t stride,
-                                     std::byte* to) {
+void MpiCollectives::reduceWithPeers(Bytes own, std::byte* received, size_t stride, std::byte* to) {
   for (int peer = 0; peer < size_; ++peer) {
     sources_[peer] = peer == rank_ ? own.data() : received + peer * stride;
   }
-  shm::reduce({signature_.element, signature_.reduction, sources_, factors_.data()}, to, nullptr,
-              own.size());
+  const Signature& signature = collective_->signature;
+  shm::reduce({signature.element, signature.reduction, sources_, factors_.data()}, to, own.size());
 }
 
 }  // namespace pgx::mpi

@@ -16,29 +16,25 @@ class MpiCollectives final : public Collectives {
   void run(const Collective& collective) override;
 
  private:
+  void dispatch(const Collective& collective);
   void barrier();
   void broadcast(Bytes data, int root);
   void shareFactors(double own);
   void reduceEverywhere(Bytes data);
   void reduceInShares(Bytes data);
   void reduceScatter(std::span<const Bytes> inputs, Bytes output);
-  void move(std::span<const Bytes> inputs, std::span<const Bytes> outputs);
+  void move();
 
-  // Visits the other ranks, each rank starting at its successor so that none is swamped.
-  template <typename Visit>
-  void forEachPeer(Visit visit) const;
-  // Whether `rank` gets the result of the running collective.
-  bool wants(int rank) const;
   // Reduces `own` with what each peer sent to `received + peer * stride`.
-  void reduceWithPeers(Bytes own, const std::byte* received, size_t stride, std::byte* to);
+  void reduceWithPeers(Bytes own, std::byte* received, size_t stride, std::byte* to);
 
   const int rank_;
   const int size_;
   const size_t part_;  // what one round of a reduction takes from each peer
   Exchange exchange_;
-  Signature signature_;
+  const Collective* collective_ = nullptr;  // the running one
   std::vector<double> factors_;
-  std::vector<const std::byte*> sources_;
+  std::vector<std::byte*> sources_;
 };
 
 }  // namespace pgx::mpi

@@ -11,22 +11,25 @@ constexpr uint64_t kTags = 32749;
 
 Exchange::Exchange(const std::vector<int>& members, int tag, const Health& health, size_t piece,
                    bool crowded)
-    : communicator_(members, tag), health_(health), piece_(piece), crowded_(crowded) {}
+    : communicator_(members, tag),
+      groupTag_(tag),
+      health_(health),
+      piece_(piece),
+      crowded_(crowded) {}
 
-Exchange::~Exchange() {
-  if (requests_.empty()) {
-    return;
-  }
+// Receives are cancelled at once, so that a late peer cannot overwrite a tensor that the user has
+// put to other use.
+void Exchange::giveUp() {
   for (size_t i = 0; i < requests_.size(); ++i) {
     abandon(requests_[i], posted_[i].receiving);
   }
   scratch_.release();
-  communicator_.keepForever();
+  scratchBytes_ = 0;
 }
 
 void Exchange::begin(const Collective& collective) {
   requireRunning();
-  call_ = mix(mix(0, ++sequence_), std::bit_cast<uint64_t>(collective.signature));
+  call_ = mix(mix(groupTag_, ++sequence_), std::bit_cast<uint64_t>(collective.signature));
   timeout_ = collective.timeout;
   waiter_ = collective.waiter;
 }

@@ -13,7 +13,6 @@ class Exchange {
  public:
   Exchange(const std::vector<int>& members, int tag, const Health& health, size_t piece,
            bool crowded);
-  ~Exchange();
 
   void begin(const Collective& collective);
   // `whole` is the size of the buffer that `data` is part of, which both ends must agree on.
@@ -21,6 +20,8 @@ class Exchange {
   void receive(int peer, Bytes data, size_t whole) { post(peer, data, whole, true); }
   // Waits for everything posted.
   void complete();
+  // Call after any failure.
+  void giveUp();
   // Memory that stays valid until the next call, or for good if a round fails.
   std::byte* scratch(size_t bytes);
 
@@ -37,6 +38,7 @@ class Exchange {
   void verify(const Posted& posted, const MPI_Status& status, bool failed) const;
 
   Communicator communicator_;
+  const int groupTag_;
   const Health& health_;
   const size_t piece_;
   const bool crowded_;

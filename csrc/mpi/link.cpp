@@ -9,7 +9,7 @@ namespace pgx::mpi {
 constexpr int kEnvelopeTag = 0;
 
 MpiLink::MpiLink(const std::vector<int>& members, int tag, size_t maxPart)
-    : communicator_(members, tag), piece_(pieceFor(maxPart)) {
+    : communicator_(members, tag), groupTag_(tag), piece_(pieceFor(maxPart)) {
   int* bound = nullptr;
   int found = 0;
   MPI_Comm_get_attr(MPI_COMM_WORLD, MPI_TAG_UB, &bound, &found);
@@ -25,7 +25,6 @@ MpiLink::~MpiLink() {
         abandon(request, transfers == &receives_);
       }
       transfer.letter.release();
-      communicator_.keepForever();
     }
   }
   if (inboxRequest_ != MPI_REQUEST_NULL && !finalized()) {
@@ -42,6 +41,7 @@ MpiLink::~MpiLink() {
 void MpiLink::offer(Message& send) {
   requireRunning();
   Transfer& transfer = sends_.emplace_back(&send, 0, std::make_unique_for_overwrite<Letter>());
+  transfer.letter->groupTag = groupTag_;
   Envelope& envelope = transfer.letter->envelope = send.envelope;
   envelope.eager = envelope.bytes <= std::min(Letter::kCapacity, piece_);
   if (envelope.eager) {
@@ -119,6 +119,11 @@ bool MpiLink::pollInbox(Listener& listener) {
   check(MPI_Test(&inboxRequest_, &over, &status), "MPI_Test");
   if (over == 0) {
     return false;
+  }
+  if (inbox_->groupTag != groupTag_) {
+    throw Failure(
+        "a message arrived that was sent in a group which this rank has destroyed. Receive every "
+        "message before destroying its group.");
   }
   Envelope envelope = inbox_->envelope;
   envelope.peer = status.MPI_SOURCE;

@@ -29,6 +29,7 @@ class MpiLink final : public Link {
  private:
   struct Letter {
     static constexpr size_t kCapacity = 4000;
+    int groupTag;
     Envelope envelope;
     std::byte data[kCapacity];
   };
@@ -45,6 +46,7 @@ class MpiLink final : public Link {
   bool pollInbox(Listener& listener);
 
   Communicator communicator_;
+  const int groupTag_;
   const size_t piece_;
   uint32_t largestTag_ = 32767;
   uint32_t lastId_ = 0;

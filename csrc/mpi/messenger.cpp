@@ -15,6 +15,12 @@ std::string describe(const Envelope& envelope) {
   return std::to_string(envelope.bytes) + " bytes of " + dtypeName(envelope.dtype);
 }
 
+void startClock(Task& task) {
+  auto& message = static_cast<Message&>(task);
+  auto unset = Clock::time_point::max();
+  message.deadline.compare_exchange_strong(unset, Clock::now() + message.timeout);
+}
+
 }  // namespace
 
 Messenger::Messenger(std::unique_ptr<Link> link, std::shared_ptr<Health> health, int rank, int size,
@@ -28,7 +34,6 @@ Messenger::Messenger(std::unique_ptr<Link> link, std::shared_ptr<Health> health,
               [this] { driveUntil([&] { return idle_ || callers_ > 0; }, Waiter::Helper); }) {}
 
 void Messenger::post(const std::shared_ptr<Message>& message) {
-  message->posted = Clock::now();
   locked([&] {
     pending_.emplace(message.get(), message);
     health_->check();
@@ -41,7 +46,13 @@ void Messenger::post(const std::shared_ptr<Message>& message) {
   }
 }
 
+void Messenger::hurry(Task& task) {
+  startClock(task);
+  helper_.wake();
+}
+
 void Messenger::drive(Task& task) {
+  startClock(task);
   ++callers_;
   driveUntil([&] { return task.done(); }, Waiter::Caller);
   if (--callers_ == 0 && !idle_) {
@@ -164,14 +175,12 @@ void Messenger::checkPending() {
   health_->check();
   std::vector<std::pair<Message*, std::vector<int>>> orphans;
   for (const auto& [message, owner] : pending_) {
-    if (now - message->posted >= message->timeout) {
+    if (now >= message->deadline.load()) {
       const int peer = message->envelope.peer;
       throw timedOut(message->timeout, peer == kAnySource ? std::vector<int>() : std::vector{peer});
     }
-    if (now - message->posted >= kCheckInterval) {
-      if (auto lost = lostPeers(*message); !lost.empty()) {
-        orphans.emplace_back(message, std::move(lost));
-      }
+    if (auto lost = lostPeers(*message); !lost.empty()) {
+      orphans.emplace_back(message, std::move(lost));
     }
   }
   // What a peer sent before it left still counts.

@@ -21,7 +21,7 @@ class Messenger final : public Driver, private Link::Listener {
   // A message that cannot be posted ends with the error.
   void post(const std::shared_ptr<Message>& message);
   void drive(Task& task) override;
-  void hurry() override { helper_.wake(); }
+  void hurry(Task& task) override;
   // Ends what is pending with the group's failure, which the caller has set, and frees the link.
   void close();
 

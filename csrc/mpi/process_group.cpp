@@ -1,6 +1,6 @@
 #include "mpi/process_group.h"
 
-#include <pthread.h>
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
 #include "core/host_buffers.h"
 #include "core/work.h"
@@ -11,15 +11,6 @@
 #include "shm/mailbox.h"
 
 namespace pgx::mpi {
-namespace {
-
-// How many forks lie between this process and the one that made the first group.
-uint64_t forkDepth() {
-  static uint64_t depth = (pthread_atfork(nullptr, nullptr, [] { ++depth; }), 0);
-  return depth;
-}
-
-}  // namespace
 
 // What tasks need of the group. They may outlive it.
 struct ProcessGroupMPIX::Engine {
@@ -134,7 +125,6 @@ ProcessGroupMPIX::ProcessGroupMPIX(const Wiring& wiring, c10::intrusive_ptr<Opti
     : Backend(kName, wiring.rank, wiring.size, options->timeout),
       options_(std::move(options)),
       usesSharedMemory_(wiring.segment != nullptr),
-      forks_(forkDepth()),
       engine_(new Engine{rank_, size_, options_->group_name, !usesSharedMemory_, wiring.segment}) {
   const Health& health = *engine_->health;
   std::unique_ptr<Link> link;
@@ -152,23 +142,23 @@ ProcessGroupMPIX::ProcessGroupMPIX(const Wiring& wiring, c10::intrusive_ptr<Opti
 }
 
 ProcessGroupMPIX::~ProcessGroupMPIX() {
-  if (forks_ != forkDepth()) {
+  if (fork_.inChild()) {
     new std::tuple(engine_, queue_, messenger_, callbacks_);  // their threads are the parent's
   }
   abort();
 }
 
 Backend::WorkPtr ProcessGroupMPIX::start(const Request& request) {
-  TORCH_CHECK_WITH(
-      DistBackendError, forks_ == forkDepth(), kName,
-      ": a forked process cannot use its parent's group. Make the call in the rank's own process.");
+  fork_.check();
   if (request.kind() == Kind::Send || request.kind() == Kind::Recv) {
     auto message = std::make_shared<TensorMessage>(engine_, request);
     messenger_->post(message);
     return c10::make_intrusive<Work>(rank_, request, std::move(message), messenger_, callbacks_);
   }
+  // In this mode torch keeps the handle of every call, and does not expect a null one.
+  const bool needsHandle = request.async || c10d::allow_inflight_collective_as_graph_input();
   std::exception_ptr error;
-  if (!request.async && queue_->tryRunNow([&] { error = engine_->run(request, Waiter::Caller); })) {
+  if (!needsHandle && queue_->tryRunNow([&] { error = engine_->run(request, Waiter::Caller); })) {
     if (error) {
       std::rethrow_exception(error);
     }
@@ -179,7 +169,6 @@ Backend::WorkPtr ProcessGroupMPIX::start(const Request& request) {
   auto work = c10::make_intrusive<Work>(rank_, request, std::move(job), queue_, callbacks_);
   if (!request.async) {
     work->wait(kNoTimeout);
-    return {};
   }
   return work;
 }
@@ -199,7 +188,7 @@ void ProcessGroupMPIX::abort() {
 }
 
 void ProcessGroupMPIX::close(Timeout grace, const std::string& reason) {
-  if (forks_ != forkDepth()) {
+  if (fork_.inChild()) {
     return;
   }
   queue_->awaitIdle(grace);

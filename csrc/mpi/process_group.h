@@ -2,6 +2,7 @@
 
 #include "core/backend.h"
 #include "core/callback_pool.h"
+#include "core/fork_guard.h"
 #include "mpi/collective_queue.h"
 #include "mpi/messenger.h"
 #include "shm/segment.h"
@@ -52,7 +53,7 @@ class ProcessGroupMPIX final : public Backend {
 
   const c10::intrusive_ptr<Options> options_;
   const bool usesSharedMemory_;
-  const uint64_t forks_;  // a forked child shares the rank's memory, and must leave it alone
+  const ForkGuard fork_;
   const std::shared_ptr<Engine> engine_;
   const std::shared_ptr<CollectiveQueue> queue_ = std::make_shared<CollectiveQueue>();
   const std::shared_ptr<CallbackPool> callbacks_ = std::make_shared<CallbackPool>();

@@ -3,6 +3,8 @@
 #include <unistd.h>
 
 #include <cstdlib>
+#include <deque>
+#include <mutex>
 #include <thread>
 
 #include "core/health.h"
@@ -21,6 +23,25 @@ void finalizeOnSuccess(int status, void*) {
   if (status == 0 && getpid() == starter && running()) {
     MPI_Finalize();
   }
+}
+
+bool finishes(MPI_Request& request, Timeout timeout) {
+  const auto complete = [&] {
+    int flag = 0;
+    check(MPI_Test(&request, &flag, MPI_STATUS_IGNORE), "MPI_Test");
+    return flag != 0;
+  };
+  for (const auto end = Clock::now() + std::min(timeout, kForever); !sleepUntil(complete);) {
+    if (Clock::now() >= end) {
+      return false;
+    }
+  }
+  return true;
+}
+
+Failure absent(Timeout timeout) {
+  return Failure("pgx_mpi: timed out after " + std::to_string(timeout.count()) +
+                 " ms waiting for every process of the MPI job to call init_process_group.");
 }
 
 }  // namespace
@@ -59,7 +80,7 @@ bool running() {
   return flag != 0 && !finalized();
 }
 
-void start() {
+void start(Timeout timeout) {
   if (finalized()) {
     throw Failure("MPI has been finalized, and cannot be started twice in one process.");
   }
@@ -70,7 +91,15 @@ void start() {
     on_exit(finalizeOnSuccess, nullptr);
   }
   if (privateWorld == MPI_COMM_NULL) {
-    check(MPI_Comm_dup(MPI_COMM_WORLD, &privateWorld), "MPI_Comm_dup");
+    static MPI_Comm copy;
+    static MPI_Request request = MPI_REQUEST_NULL;  // still pending after a timeout
+    if (request == MPI_REQUEST_NULL) {
+      check(MPI_Comm_idup(MPI_COMM_WORLD, &copy, &request), "MPI_Comm_idup");
+    }
+    if (!finishes(request, timeout)) {
+      throw absent(timeout);
+    }
+    privateWorld = copy;
     MPI_Comm_set_errhandler(privateWorld, MPI_ERRORS_RETURN);
   }
 }
@@ -101,17 +130,9 @@ std::vector<std::string> allGatherText(const std::string& text, Timeout timeout)
   check(MPI_Iallgather(MPI_IN_PLACE, 0, MPI_CHAR, table.get(), kWidth, MPI_CHAR, privateWorld,
                        &request),
         "MPI_Iallgather");
-  const auto complete = [&] {
-    int flag = 0;
-    check(MPI_Test(&request, &flag, MPI_STATUS_IGNORE), "MPI_Test");
-    return flag != 0;
-  };
-  for (const auto start = Clock::now(); !sleepUntil(complete);) {
-    if (std::chrono::duration_cast<Timeout>(Clock::now() - start) >= timeout) {
-      table.release();  // a collective cannot be cancelled
-      throw Failure("timed out after " + std::to_string(timeout.count()) +
-                    " ms waiting for every process of the job to call init_process_group.");
-    }
+  if (!finishes(request, timeout)) {
+    table.release();  // a collective cannot be cancelled
+    throw absent(timeout);
   }
   std::vector<std::string> texts;
   for (int rank = 0; rank < worldSize(); ++rank) {
@@ -154,9 +175,18 @@ Communicator::Communicator(const std::vector<int>& members, int tag) {
   MPI_Comm_set_errhandler(handle_, MPI_ERRORS_RETURN);
 }
 
+// A peer may have sent a message that this rank never received. Open MPI keeps one that arrives
+// for a freed communicator, and delivers it to the next with the same identifier. So a communicator
+// is freed only after many later ones have retired.
 Communicator::~Communicator() {
-  if (!keep_ && !finalized()) {
-    MPI_Comm_free(&handle_);
+  constexpr size_t kRetired = 64;
+  static std::mutex mutex;
+  static auto& retired = *new std::deque<MPI_Comm>;
+  const std::lock_guard lock(mutex);
+  retired.push_back(handle_);
+  if (retired.size() > kRetired && !finalized()) {
+    MPI_Comm_free(&retired.front());
+    retired.pop_front();
   }
 }
 

@@ -20,7 +20,7 @@ bool finalized();
 // MPI ends the process if it is called once finalized. This throws Failure instead.
 void requireRunning();
 // Starts MPI unless it runs already. Every process of the job must call this.
-void start();
+void start(Timeout timeout);
 // These need a running MPI.
 bool allowsThreads();
 int worldRank();
@@ -48,13 +48,9 @@ class Communicator {
   Communicator(const Communicator&) = delete;
 
   operator MPI_Comm() const { return handle_; }
-  // For a communicator with messages under way: were it freed, MPI could deliver them to the next
-  // one that gets its identifier.
-  void keepForever() { keep_ = true; }
 
  private:
   MPI_Comm handle_ = MPI_COMM_NULL;
-  bool keep_ = false;
 };
 
 }  // namespace pgx::mpi

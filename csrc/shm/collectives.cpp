@@ -1,39 +1,28 @@
 #include "shm/collectives.h"
 
+#include <utility>
+
 #include "core/spin.h"
 #include "shm/kernels.h"
 
 namespace pgx::shm {
 namespace {
 
-void put(std::byte* to, Bytes from) {
-  copyBytes(to, from.data(), from.size());
-}
-
-void take(Bytes to, const std::byte* from) {
-  copyBytes(to.data(), from, to.size());
-}
-
 // In the uneven collectives no rank knows every size. So each adds a hash for every buffer that it
 // gives and subtracts one for every buffer that it expects: the group's total is zero if they fit.
 uint64_t balanceOf(const Collective& collective, int rank, int size) {
-  const Kind kind = collective.signature.kind;
-  const int root = collective.signature.root;
-  const auto edge = [](uint64_t from, uint64_t to, Bytes bytes) {
-    return mix(mix(mix(0, from << 32 | to), bytes.size()), 0);
+  const auto edge = [](uint64_t from, uint64_t to, const Bytes* bytes) {
+    return bytes == nullptr ? 0 : mix(mix(mix(0, from << 32 | to), bytes->size()), 0);
   };
-  const auto& inputs = collective.inputs;
-  const auto& outputs = collective.outputs;
   uint64_t balance = 0;
-  for (int peer = 0; peer < size && !inPlace(kind); ++peer) {
-    if (!inputs.empty() && (kind != Kind::Gather || peer == root)) {
-      balance += edge(rank, peer, inputs[inputs.size() == 1 ? 0 : peer]);
-    }
-    if (!outputs.empty() && (kind != Kind::Scatter || peer == root)) {
-      balance -= edge(peer, rank, outputs[outputs.size() == 1 ? 0 : peer]);
-    }
+  for (int peer = 0; peer < size && !inPlace(collective.signature.kind); ++peer) {
+    balance += edge(rank, peer, collective.given(peer)) - edge(peer, rank, collective.taken(peer));
   }
   return balance;
+}
+
+Bytes windowOf(const Bytes* part, size_t offset, size_t length) {
+  return part == nullptr ? Bytes() : window(*part, offset, length);
 }
 
 size_t largestOf(const Collective& collective) {
@@ -75,159 +64,120 @@ HostCollectives::HostCollectives(std::shared_ptr<Segment> segment, const Health&
       factors_(size_),
       sources_(size_) {}
 
+// Every algorithm takes its first step even if it has no data. Until then it changes no tensor,
+// and `largest_` is only this rank's.
 void HostCollectives::run(const Collective& collective) {
-  const Signature& signature = collective.signature;
-  const auto inputs = collective.inputs;
-  const auto outputs = collective.outputs;
   collective_ = &collective;
   verified_ = false;
   largest_ = largestOf(collective);
-  switch (signature.kind) {
+  switch (collective.signature.kind) {
     case Kind::Barrier:
       return step();
     case Kind::Broadcast:
-      return broadcast(outputs[0], signature.root);
+      return broadcast(collective.outputs[0], collective.signature.root);
     case Kind::AllReduce:
-    case Kind::Reduce: {
-      const bool wanted = signature.kind == Kind::AllReduce || signature.root == rank_;
-      return largest_ <= segment_->layout.oneShot ? reduceEverywhere(outputs[0], wanted)
-                                                  : reduceInShares(outputs[0], wanted);
-    }
-    case Kind::AllGather:
-    case Kind::Gather:
-      return gather(inputs[0], outputs);
-    case Kind::Scatter:
-      return scatter(inputs, outputs[0], signature.root);
+    case Kind::Reduce:
+      return largest_ <= segment_->layout.oneShot ? reduceEverywhere(collective.outputs[0])
+                                                  : reduceInShares(collective.outputs[0]);
     case Kind::ReduceScatter:
-      return reduceScatter(inputs, outputs[0]);
-    case Kind::AllToAll:
-      return allToAll(inputs, outputs);
+      return reduceScatter(collective.inputs, collective.outputs[0]);
     default:
-      throw std::logic_error("not a collective of dense tensors");
+      return move();
   }
 }
 
-template <typename Body>
-void HostCollectives::forEachWindow(size_t length, Body body) {
-  // The first step is taken even for no data: it is where `largest_` becomes the group's.
-  size_t offset = 0;
-  do {
-    body(offset);
-    offset += length;
-  } while (offset < largest_);
+template <typename Part>
+void HostCollectives::deal(Part part) {
+  forEachPeer(rank_, size_, [&](int peer) {
+    const Bytes bytes = part(peer);
+    copyBytes(cell(peer), bytes.data(), bytes.size());
+  });
 }
 
 void HostCollectives::broadcast(Bytes data, int root) {
-  // The first copy in and the last copy out overlap nothing, so a short message goes in short
-  // steps.
+  // The first copy in and the last copy out overlap nothing, so a short message takes short steps.
+  const size_t most = segment_->layout.slot;
   const size_t length =
-      std::clamp(roundDown(data.size() / 16, kCacheLine), part_, segment_->layout.slot);
-  forEachWindow(length, [&](size_t offset) {
+      std::clamp(roundDown(data.size() / 32, kCacheLine), roundUp(most / 16, kCacheLine), most);
+  for (size_t offset = 0; offset == 0 || offset < data.size(); offset += length) {
     const Bytes piece = window(data, offset, length);
+    std::byte* const slot = segment_->slot(root, step_ + 1).data();
     if (rank_ == root) {
-      put(outbox(), piece);
+      copyBytes(slot, piece.data(), piece.size());
     }
     step();
     if (rank_ != root) {
-      take(piece, inbox(root));
+      copyBytes(piece.data(), slot, piece.size());
     }
-  });
+  }
 }
 
-void HostCollectives::reduceEverywhere(Bytes data, bool wanted) {
-  put(outbox(), data);
+void HostCollectives::reduceEverywhere(Bytes data) {
+  deal([&](int peer) { return collective_->reaches(peer) ? data : Bytes(); });
   step();
-  if (wanted) {
-    reduceWithPeers(data, 0, data.data(), nullptr);
+  if (collective_->reaches(rank_)) {
+    reduceCells(data, data.data());
   }
 }
 
-// Each rank reduces one share of every chunk. A step carries a chunk's raw shares to their
-// reducers, and in the one part that this leaves free, the reduced share of the chunk before.
-void HostCollectives::reduceInShares(Bytes data, bool wanted) {
-  const size_t length = segment_->layout.slot;
-  Bytes previous;
-  for (size_t offset = 0; offset < data.size() + length; offset += length) {
+// Each rank reduces one share of every chunk, and leaves the result in the cells that brought the
+// inputs. A step later it trades the peers' results for its inputs to the next chunk.
+void HostCollectives::reduceInShares(Bytes data) {
+  const size_t length = size_ * part_;
+  const bool wanted = collective_->reaches(rank_);
+  deal([&](int peer) { return share(window(data, 0, length), peer, size_); });
+  for (size_t offset = 0; offset < data.size(); offset += length) {
     const Bytes chunk = window(data, offset, length);
-    for (int peer = 0; peer < size_; ++peer) {
-      if (peer != rank_) {
-        put(outbox() + peer * part_, share(chunk, peer, size_));
-      }
-    }
+    const Bytes next = window(data, offset + length, length);
     step();
-    for (int peer = 0; peer < size_ && wanted; ++peer) {
-      if (peer != rank_) {
-        take(share(previous, peer, size_), inbox(peer) + peer * part_);
-      }
-    }
-    const Bytes own = share(chunk, rank_, size_);
-    reduceWithPeers(own, rank_ * part_, outbox() + rank_ * part_, wanted ? own.data() : nullptr);
-    previous = chunk;
+    reduceCells(share(chunk, rank_, size_),
+                wanted ? kEverySource : cell(collective_->signature.root));
+    step();
+    forEachPeer(rank_, size_, [&](int peer) {
+      trade(cell(peer), wanted ? share(chunk, peer, size_) : Bytes(), share(next, peer, size_), {},
+            nullptr);
+    });
   }
-}
-
-void HostCollectives::gather(Bytes input, std::span<const Bytes> outputs) {
-  const size_t length = segment_->layout.slot;
-  const bool needed = collective_->signature.kind == Kind::AllGather || outputs.empty();
-  forEachWindow(length, [&](size_t offset) {
-    const Bytes own = window(input, offset, length);
-    if (needed) {
-      put(outbox(), own);
-    }
-    step();
-    // Starting with this rank's own piece uses it while it is in the cache, and spreads the
-    // readers over the slots.
-    for (int i = 0; i < std::ssize(outputs); ++i) {
-      const int peer = (rank_ + i) % size_;
-      take(window(outputs[peer], offset, length), i == 0 ? own.data() : inbox(peer));
-    }
-  });
-}
-
-void HostCollectives::scatter(std::span<const Bytes> inputs, Bytes output, int root) {
-  forEachWindow(part_, [&](size_t offset) {
-    deal(inputs, offset);
-    step();
-    take(window(output, offset, part_),
-         rank_ == root ? window(inputs[root], offset, part_).data() : inbox(root) + rank_ * part_);
-  });
 }
 
 void HostCollectives::reduceScatter(std::span<const Bytes> inputs, Bytes output) {
-  forEachWindow(part_, [&](size_t offset) {
-    deal(inputs, offset);
+  for (size_t offset = 0; offset == 0 || offset < largest_; offset += part_) {
+    deal([&](int peer) { return window(inputs[peer], offset, part_); });
     step();
-    reduceWithPeers(window(inputs[rank_], offset, part_), rank_ * part_,
-                    window(output, offset, part_).data(), nullptr);
-  });
-}
-
-void HostCollectives::allToAll(std::span<const Bytes> inputs, std::span<const Bytes> outputs) {
-  forEachWindow(part_, [&](size_t offset) {
-    deal(inputs, offset);
-    step();
-    for (int peer = 0; peer < size_; ++peer) {
-      take(window(outputs[peer], offset, part_), peer == rank_
-                                                     ? window(inputs[peer], offset, part_).data()
-                                                     : inbox(peer) + rank_ * part_);
-    }
-  });
-}
-
-void HostCollectives::deal(std::span<const Bytes> inputs, size_t offset) {
-  for (int peer = 0; peer < std::ssize(inputs); ++peer) {
-    if (peer != rank_) {
-      put(outbox() + peer * part_, window(inputs[peer], offset, part_));
-    }
+    reduceCells(window(inputs[rank_], offset, part_), window(output, offset, part_).data());
   }
 }
 
-void HostCollectives::reduceWithPeers(Bytes own, size_t offset, std::byte* to, std::byte* also) {
+// All-gather, gather, scatter and all-to-all.
+void HostCollectives::move() {
+  const auto given = [&](int peer, size_t offset) {
+    return windowOf(collective_->given(peer), offset, part_);
+  };
+  const auto taken = [&](int peer, size_t offset) {
+    return windowOf(collective_->taken(peer), offset, part_);
+  };
+  deal([&](int peer) { return given(peer, 0); });
+  for (size_t offset = 0; offset == 0 || offset < largest_; offset += part_) {
+    step();
+    // This rank's own part is copied along with the first trade, at the offset that is being
+    // given: in an all-gather that is the same memory. So its first window comes last.
+    const size_t next = offset + part_;
+    const size_t ownOffset = next < largest_ ? next : 0;
+    Bytes ownTo = taken(rank_, ownOffset);
+    const std::byte* const ownFrom = given(rank_, ownOffset).data();
+    forEachPeer(rank_, size_, [&](int peer) {
+      trade(cell(peer), taken(peer, offset), given(peer, next), std::exchange(ownTo, {}), ownFrom);
+    });
+    copyBytes(ownTo.data(), ownFrom, ownTo.size());
+  }
+}
+
+void HostCollectives::reduceCells(Bytes own, std::byte* to) {
   for (int peer = 0; peer < size_; ++peer) {
-    sources_[peer] = peer == rank_ ? own.data() : inbox(peer) + offset;
+    sources_[peer] = peer == rank_ ? own.data() : cell(peer);
   }
   const Signature& signature = collective_->signature;
-  reduce({signature.element, signature.reduction, sources_, factors_.data()}, to, also, own.size());
+  reduce({signature.element, signature.reduction, sources_, factors_.data()}, to, own.size());
 }
 
 void HostCollectives::step() {

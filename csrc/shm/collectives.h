@@ -11,11 +11,15 @@ namespace pgx::shm {
 
 // Collectives between the processes of one host.
 //
-// Every collective is a series of steps that all ranks take together. In a step a rank fills its
-// slot, publishes the step's number, waits for the same number from every peer, and reads their
-// slots. Two slots a rank are enough: no rank can fill one for step n + 2 before every peer has
-// published step n + 1, and so has read step n. Meanwhile one slot is filled while the other is
-// read, which pipelines the two copies.
+// Every collective is a series of steps that all ranks take together: a rank publishes the step's
+// number, and waits for the same number from every peer.
+//
+// Each pair of ranks has two cells, and swaps them at every step. Between steps a rank empties the
+// cell that it holds and refills it in the same pass. A cache line thus crosses between the cores
+// once for both directions, where a buffer for each direction would cross twice for each.
+//
+// A broadcast writes once for all readers, to the root's slot. Two slots are enough: no rank can
+// fill one for step n + 2 before every peer has published step n + 1, and so has read step n.
 class HostCollectives final : public Collectives {
  public:
   HostCollectives(std::shared_ptr<Segment> segment, const Health& health);
@@ -23,23 +27,20 @@ class HostCollectives final : public Collectives {
 
  private:
   void broadcast(Bytes data, int root);
-  void reduceEverywhere(Bytes data, bool wanted);
-  void reduceInShares(Bytes data, bool wanted);
-  void gather(Bytes input, std::span<const Bytes> outputs);
-  void scatter(std::span<const Bytes> inputs, Bytes output, int root);
+  void reduceEverywhere(Bytes data);
+  void reduceInShares(Bytes data);
   void reduceScatter(std::span<const Bytes> inputs, Bytes output);
-  void allToAll(std::span<const Bytes> inputs, std::span<const Bytes> outputs);
+  void move();
 
-  // Calls `body(offset)` for as many windows of `length` as the largest buffer of any rank has.
-  template <typename Body>
-  void forEachWindow(size_t length, Body body);
-  void deal(std::span<const Bytes> inputs, size_t offset);
-  // Reduces `own` with what lies `offset` bytes into every peer's slot.
-  void reduceWithPeers(Bytes own, size_t offset, std::byte* to, std::byte* also);
-
-  // Where this rank writes for the next step, and where a peer wrote for the last one.
-  std::byte* outbox() const { return segment_->slot(rank_, step_ + 1).data(); }
-  const std::byte* inbox(int peer) const { return segment_->slot(peer, step_).data(); }
+  // Fills each peer's cell with `part(peer)`.
+  template <typename Part>
+  void deal(Part part);
+  // Reduces `own` with the contents of all cells.
+  void reduceCells(Bytes own, std::byte* to);
+  // The cell that this rank holds until the next step. `peer` filled it before the last one.
+  std::byte* cell(int peer) const {
+    return step_ % 2 == 0 ? segment_->cell(rank_, peer) : segment_->cell(peer, rank_);
+  }
   void step();
   void awaitPeers();
   void verify();
@@ -57,7 +58,7 @@ class HostCollectives final : public Collectives {
   bool verified_ = false;
   size_t largest_ = 0;
   std::vector<double> factors_;
-  std::vector<const std::byte*> sources_;
+  std::vector<std::byte*> sources_;
 };
 
 }  // namespace pgx::shm

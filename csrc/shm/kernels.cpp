@@ -40,7 +40,7 @@ class KeepDenormals {
 }  // namespace
 
 void copyBytes(std::byte* to, const std::byte* from, size_t bytes) {
-  if (to == from) {
+  if (bytes == 0 || to == from) {
     return;
   }
   size_t done = 0;
@@ -54,19 +54,41 @@ void copyBytes(std::byte* to, const std::byte* from, size_t bytes) {
   }
 }
 
-void reduce(const Reducer& reducer, std::byte* to, std::byte* also, size_t bytes) {
+void trade(std::byte* cell, Bytes taken, Bytes given, Bytes ownTo, const std::byte* ownFrom) {
+  size_t done = 0;
+  size_t ownDone = 0;
+#if defined(__x86_64__)
+  if (kHasAvx2) {
+    const size_t common = std::min(taken.size(), given.size());
+    const bool withOwn = ownTo.size() >= common && ownTo.data() != ownFrom;
+    done = tradeAvx2(cell, taken.data(), given.data(), withOwn ? ownTo.data() : nullptr, ownFrom,
+                     common);
+    ownDone = withOwn ? done : 0;
+  }
+#endif
+  copyBytes(taken.data() + done, cell + done, taken.size() - done);
+  copyBytes(cell + done, given.data() + done, given.size() - done);
+  copyBytes(ownTo.data() + ownDone, ownFrom + ownDone, ownTo.size() - ownDone);
+}
+
+void reduce(const Reducer& reducer, std::byte* to, size_t bytes) {
   size_t done = 0;
 #if defined(__x86_64__)
   const KeepDenormals guard;
   if (kHasAvx2) {
-    done = reduceAvx2(reducer, to, also, bytes);
+    done = reduceAvx2(reducer, to, bytes);
   }
 #endif
-  if (done < bytes) {
-    reducePortable(reducer, to, done, bytes);
-    if (also != nullptr) {
-      copyBytes(also + done, to + done, bytes - done);
-    }
+  if (done == bytes) {
+    return;
+  }
+  if (to != kEverySource) {
+    return reducePortable(reducer, to, done, bytes);
+  }
+  std::byte* const first = reducer.sources[0];
+  reducePortable(reducer, first, done, bytes);
+  for (std::byte* source : reducer.sources.subspan(1)) {
+    copyBytes(source + done, first + done, bytes - done);
   }
 }
 

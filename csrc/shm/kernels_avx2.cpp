@@ -16,12 +16,35 @@ namespace {
 
 constexpr size_t kAhead = 16 * kCacheLine;
 
+// A loop prefetches `kAhead` in front of itself, but never past its end, where the lines may be
+// in use by another core. `warm` fetches the lines that it starts on.
+size_t ahead(size_t at, size_t bytes) {
+  return std::min(at + kAhead, bytes - kCacheLine);
+}
+
+PGX_AVX2 void warm(std::byte* data, size_t bytes) {
+  for (size_t at = 0; at < std::min(bytes, kAhead); at += kCacheLine) {
+    __builtin_prefetch(data + at, 1);
+  }
+}
+
 PGX_AVX2 __m256i load256(const std::byte* from) {
   return _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from));
 }
 
 PGX_AVX2 void store256(std::byte* to, __m256i value) {
   _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), value);
+}
+
+PGX_AVX2 void storeLine(std::byte* to, __m256i low, __m256i high) {
+  store256(to, low);
+  store256(to + 32, high);
+}
+
+PGX_AVX2 void copyLine(std::byte* to, const std::byte* from, size_t at, size_t next) {
+  __builtin_prefetch(from + next);
+  __builtin_prefetch(to + next, 1);
+  storeLine(to + at, load256(from + at), load256(from + at + 32));
 }
 
 // Each format widens 32 bytes into kVectors vectors, and narrows them again.
@@ -80,7 +103,6 @@ struct BFloat16 {
 template <typename Format, Reduction reduction>
 PGX_AVX2 inline void loadLine(const std::byte* from, const double* factor,
                               typename Format::Vector* out) {
-  __builtin_prefetch(from + kAhead);
   Format::widen(load256(from), out);
   Format::widen(load256(from + 32), out + Format::kVectors);
   if constexpr (reduction == Reduction::PremulSum) {
@@ -90,17 +112,26 @@ PGX_AVX2 inline void loadLine(const std::byte* from, const double* factor,
   }
 }
 
-// `kCount` is the number of sources, or zero for any number.
+// `kCount` is the number of sources, or zero for any number. Sources are fetched for writing,
+// because the result, or else the next step's data, is about to replace them.
 template <typename Format, Reduction reduction, size_t kCount>
-PGX_AVX2 void sum(const Reducer& reducer, std::byte* to, std::byte* also, size_t bytes) {
+PGX_AVX2 void sum(const Reducer& reducer, std::byte* to, size_t bytes) {
   constexpr int kVectors = 2 * Format::kVectors;
   const size_t count = kCount != 0 ? kCount : reducer.sources.size();
-  const auto* const sources = reducer.sources.data();
+  // A local copy of a pair stays in registers, since no store can alias it.
+  std::byte* const pair[] = {reducer.sources.front(), reducer.sources.back()};
+  std::byte* const* const sources = kCount == 2 ? pair : reducer.sources.data();
   const double* const factors = reducer.factors;
+  for (size_t source = 0; source < count; ++source) {
+    warm(sources[source], bytes);
+  }
   for (size_t at = 0; at < bytes; at += kCacheLine) {
+    const size_t next = ahead(at, bytes);
     typename Format::Vector totals[kVectors], values[kVectors];
+    __builtin_prefetch(sources[0] + next, 1);
     loadLine<Format, reduction>(sources[0] + at, factors, totals);
     for (size_t source = 1; source < count; ++source) {
+      __builtin_prefetch(sources[source] + next, 1);
       loadLine<Format, reduction>(sources[source] + at, factors + source, values);
       for (int v = 0; v < kVectors; ++v) {
         totals[v] += values[v];
@@ -113,18 +144,18 @@ PGX_AVX2 void sum(const Reducer& reducer, std::byte* to, std::byte* also, size_t
     }
     const __m256i low = Format::narrow(totals);
     const __m256i high = Format::narrow(totals + Format::kVectors);
-    __builtin_prefetch(to + at + kAhead, 1);
-    store256(to + at, low);
-    store256(to + at + 32, high);
-    if (also != nullptr) {
-      __builtin_prefetch(also + at + kAhead, 1);
-      store256(also + at, low);
-      store256(also + at + 32, high);
+    if (to == kEverySource) {
+      for (size_t source = 0; source < count; ++source) {
+        storeLine(sources[source] + at, low, high);
+      }
+    } else {
+      __builtin_prefetch(to + next, 1);
+      storeLine(to + at, low, high);
     }
   }
 }
 
-using Kernel = void (*)(const Reducer&, std::byte*, std::byte*, size_t);
+using Kernel = void (*)(const Reducer&, std::byte*, size_t);
 
 template <typename Format>
 Kernel choose(const Reducer& reducer) {
@@ -157,31 +188,52 @@ Kernel choose(const Reducer& reducer) {
 }
 
 PGX_AVX2 void copyLines(std::byte* to, const std::byte* from, size_t bytes) {
+  warm(to, bytes);
   for (size_t at = 0; at < bytes; at += kCacheLine) {
-    __builtin_prefetch(from + at + kAhead);
-    __builtin_prefetch(to + at + kAhead, 1);
-    const __m256i low = load256(from + at);
-    const __m256i high = load256(from + at + 32);
-    store256(to + at, low);
-    store256(to + at + 32, high);
+    copyLine(to, from, at, ahead(at, bytes));
+  }
+}
+
+PGX_AVX2 void tradeLines(std::byte* cell, std::byte* taken, const std::byte* given,
+                         std::byte* ownTo, const std::byte* ownFrom, size_t bytes) {
+  warm(cell, bytes);
+  for (size_t at = 0; at < bytes; at += kCacheLine) {
+    const size_t next = ahead(at, bytes);
+    __builtin_prefetch(cell + next, 1);
+    __builtin_prefetch(given + next);
+    __builtin_prefetch(taken + next, 1);
+    const __m256i low = load256(cell + at);
+    const __m256i high = load256(cell + at + 32);
+    storeLine(cell + at, load256(given + at), load256(given + at + 32));
+    storeLine(taken + at, low, high);
+    if (ownTo != nullptr) {
+      copyLine(ownTo, ownFrom, at, next);
+    }
   }
 }
 
 }  // namespace
 
-size_t reduceAvx2(const Reducer& reducer, std::byte* to, std::byte* also, size_t bytes) {
-  const Kernel kernel = choose(reducer);
-  if (kernel == nullptr) {
-    return 0;
-  }
-  bytes = roundDown(bytes, kCacheLine);
-  kernel(reducer, to, also, bytes);
-  return bytes;
-}
-
 size_t copyAvx2(std::byte* to, const std::byte* from, size_t bytes) {
   bytes = roundDown(bytes, kCacheLine);
   copyLines(to, from, bytes);
+  return bytes;
+}
+
+size_t tradeAvx2(std::byte* cell, std::byte* taken, const std::byte* given, std::byte* ownTo,
+                 const std::byte* ownFrom, size_t bytes) {
+  bytes = roundDown(bytes, kCacheLine);
+  tradeLines(cell, taken, given, ownTo, ownFrom, bytes);
+  return bytes;
+}
+
+size_t reduceAvx2(const Reducer& reducer, std::byte* to, size_t bytes) {
+  bytes = roundDown(bytes, kCacheLine);
+  const Kernel kernel = bytes == 0 ? nullptr : choose(reducer);
+  if (kernel == nullptr) {
+    return 0;
+  }
+  kernel(reducer, to, bytes);
   return bytes;
 }
 

@@ -13,11 +13,10 @@ namespace pgx::shm {
 namespace {
 
 constexpr size_t KiB = 1024;
-constexpr size_t kSlotBudget = 1024 * KiB;
-constexpr size_t kRingBudget = 1536 * KiB;  // for all of a rank's rings
-// Two slots and the tensor data that passes through them should stay in one core's L2 cache.
+// For all of a rank's cells, and again for all of its rings.
+constexpr size_t kBudget = 1536 * KiB;
+// The cells and the tensor data that passes through them should stay in one core's L2 cache.
 constexpr size_t kBestPart = 64 * KiB;
-constexpr size_t kBestRing = 256 * KiB;
 
 flock byteOf(int rank, short type) {
   flock lock{};
@@ -32,16 +31,19 @@ flock byteOf(int rank, short type) {
 
 Layout::Layout(int size, size_t maxPart) {
   const size_t cap = maxPart == 0 ? kBestPart : maxPart;
-  part = std::max(roundDown(std::min(cap, kSlotBudget / size), kCacheLine), kCacheLine);
-  slot = part * size;
-  // Computing the whole result saves a step, and costs reading every peer's whole input.
-  oneShot = std::min(slot, roundDown(128 * KiB / size / size, kCacheLine));
-  ring = std::min({kBestRing, 4 * cap, kRingBudget / size});
-  ring = std::max(roundDown(ring, 4 * kCacheLine), 8 * kCacheLine);
+  part = std::max(roundDown(std::min(cap, kBudget / size), kCacheLine), kCacheLine);
+  slot = roundUp(4 * std::min(cap, kBestPart), kCacheLine);
+  // Computing the whole result saves a step, and costs trading the whole input with every peer.
+  oneShot = std::min(part, roundUp(32 * KiB / size / size, kCacheLine));
+  ring = std::max(roundDown(std::min(slot, kBudget / size), 4 * kCacheLine), 8 * kCacheLine);
   packet = ring / 4 - kCacheLine;
   eager = std::min(packet, 16 * KiB);
-  region = Segment::kBells + 2 * Segment::slotStride(*this) + size * Segment::ringStride(*this);
-  region = roundUp(region, sysconf(_SC_PAGESIZE));
+
+  slotStride = roundUp(sizeof(Slot) + slot, kApart);
+  peersOffset = kSlotsOffset + 2 * slotStride;
+  cellStride = roundUp(part, kApart);
+  peerStride = cellStride + sizeof(Ring) + ring;
+  region = roundUp(peersOffset + size * peerStride, sysconf(_SC_PAGESIZE));
 }
 
 Segment::Segment(int descriptor, int rank, int size, size_t maxPart, bool crowded)

@@ -19,7 +19,7 @@ struct Call {
   double factor;
 };
 
-// One of a rank's two buffers for collectives. Its data follows it.
+// Where a rank announces a step, and puts what it broadcasts. It has two; the data follows.
 struct alignas(kCacheLine) Slot {
   std::atomic<uint64_t> step;
   Call call;
@@ -42,13 +42,20 @@ struct Layout {
   // leaves them as tuned.
   Layout(int size, size_t maxPart);
 
-  size_t part;     // what one step of a collective carries to each peer
-  size_t slot;     // one part for each rank
+  size_t part;     // a cell: what one step of a collective carries to one peer
+  size_t slot;     // what one step of a broadcast carries
   size_t oneShot;  // the largest reduction that every rank computes whole
   size_t ring;
   size_t packet;  // the most data that enters a ring at once
   size_t eager;   // the largest message that is sent before its receive is posted
-  size_t region;  // two slots and a ring from each rank
+
+  // A region has doorbells, two slots, then a cell and a ring for each rank.
+  static constexpr size_t kSlotsOffset = 2 * kApart;
+  size_t slotStride;
+  size_t peersOffset;
+  size_t cellStride;
+  size_t peerStride;
+  size_t region;
 };
 
 // One rank's view of the shared file, which has a region for each rank.
@@ -61,10 +68,13 @@ class Segment {
   Segment(const Segment&) = delete;
 
   Slot& slot(int owner, uint64_t step) const {
-    return at<Slot>(owner, kBells + step % 2 * slotStride(layout));
+    return at<Slot>(owner, Layout::kSlotsOffset + step % 2 * layout.slotStride);
+  }
+  std::byte* cell(int owner, int peer) const {
+    return &at<std::byte>(owner, layout.peersOffset + peer * layout.peerStride);
   }
   Ring& ring(int from, int to) const {
-    return at<Ring>(to, kBells + 2 * slotStride(layout) + from * ringStride(layout));
+    return *reinterpret_cast<Ring*>(cell(to, from) + layout.cellStride);
   }
   Doorbell& stepBell() const { return at<Doorbell>(0, 0); }
   Doorbell& mailBell(int owner) const { return at<Doorbell>(owner, kApart); }
@@ -79,13 +89,6 @@ class Segment {
   const Layout layout;
 
  private:
-  friend Layout;
-  static constexpr size_t kBells = 2 * kApart;
-  static size_t slotStride(const Layout& layout) {
-    return roundUp(sizeof(Slot) + layout.slot, kApart);
-  }
-  static size_t ringStride(const Layout& layout) { return sizeof(Ring) + layout.ring; }
-
   template <typename T>
   T& at(int owner, size_t offset) const {
     return *reinterpret_cast<T*>(base_ + owner * layout.region + offset);

@@ -29,8 +29,8 @@ def _positive(text: str) -> int:
 
 
 def _run(arguments: argparse.Namespace) -> None:
-    if not arguments.module and not os.path.exists(arguments.script):
-        sys.exit(f"torch_pgx run: {arguments.script} does not exist.")
+    if not arguments.module and not os.path.isfile(arguments.script):
+        sys.exit(f"torch_pgx run: {arguments.script} is not a file.")
     shares = cores.share_out(cores.topology(), arguments.nproc)
     plan = {
         "cpus": None if arguments.no_bind else [sum(share, ()) for share in shares],

@@ -5,6 +5,8 @@ import json
 import os
 import runpy
 import sys
+from pathlib import Path
+from types import ModuleType
 
 import torch.distributed as dist
 
@@ -47,11 +49,19 @@ def main() -> None:
     # Like torchrun's, the store must outlive rank 0's script. MPI_Finalize waits for the others.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(venue.server))
     sys.argv = plan["argv"]
-    if plan["module"]:
-        runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
-    else:
-        sys.path[0] = os.path.dirname(os.path.realpath(sys.argv[0]))
-        runpy.run_path(sys.argv[0], run_name="__main__")
+    _run_as_main(sys.argv[0], plan["module"])
+
+
+def _run_as_main(target: str, is_module: bool) -> None:
+    # runpy's public functions take __main__ away again when the script ends, and then its threads
+    # and exit handlers cannot pickle its classes.
+    module = sys.modules["__main__"] = ModuleType("__main__")
+    if is_module:
+        runpy._run_module_as_main(target)  # type: ignore[attr-defined]
+        return
+    path = module.__file__ = os.path.abspath(target)
+    sys.path[0] = os.path.dirname(os.path.realpath(path))
+    exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(module))
 
 
 if __name__ == "__main__":

@@ -56,7 +56,8 @@ def create(request: _DistributedBackendOptions, pg_options: object) -> ProcessGr
     cards = [_Card(**card) for card in meeting.exchange(asdict(own))]
     neighbours = [card for card in cards if card.host == own.host]
     crowded = len(neighbours) > len({cpu for card in neighbours for cpu in card.cpus})
-    memory, mpi_ranks, mpi_tag = None, [], 0
+    memory, problem, mpi_tag = None, "", 0
+    mpi_ranks: list[int] = []
     try:
         if differing := [r for r, card in enumerate(cards) if card.options != cards[0].options]:
             raise _Refusal(
@@ -66,7 +67,7 @@ def create(request: _DistributedBackendOptions, pg_options: object) -> ProcessGr
         # Only here does the whole job take part, and a later subgroup may need MPI.
         alone = is_default and size == 1 and not options.shared_memory
         if alone or all(card.mpi_launched for card in cards):
-            job.start()
+            job.start(request.timeout)
         if not options.shared_memory:
             mpi_ranks, mpi_tag = _agree_on_mpi(meeting, "shared_memory is off")
         elif len(neighbours) < size:
@@ -75,8 +76,6 @@ def create(request: _DistributedBackendOptions, pg_options: object) -> ProcessGr
             memory, problem = _share_memory(meeting, rank, size, options, crowded)
             if memory is None:
                 mpi_ranks, mpi_tag = _agree_on_mpi(meeting, problem)
-                if rank == 0:
-                    warnings.warn(f"pgx_mpi uses MPI, which is slower: {problem}.", stacklevel=1)
     except _Refusal as refusal:
         meeting.close()
         raise dist.DistBackendError(f"{name}: {refusal}") from None
@@ -86,8 +85,8 @@ def create(request: _DistributedBackendOptions, pg_options: object) -> ProcessGr
         rank, size, crowded, memory, mpi_ranks, mpi_tag, options
     )
     _open_groups[:] = [other for other in _open_groups if not other._closed] + [group]
-    atexit.unregister(_close_open_groups)
-    atexit.register(_close_open_groups)
+    if problem and rank == 0:
+        warnings.warn(f"pgx_mpi uses MPI, which is slower: {problem}.", stacklevel=1)
     return group
 
 
@@ -178,6 +177,7 @@ def _agree_on_mpi(meeting: Meeting, why: str) -> tuple[list[int], int]:
     return ranks, members[0]["tag"]
 
 
+@atexit.register
 def _close_open_groups() -> None:
     # The grace lets a collective that nobody waited for reach the peers, and is short because
     # after an exception on this rank they may never make the matching call.

@@ -6,6 +6,7 @@ So the environment is read first, and the outcome is checked against it afterwar
 
 import os
 from dataclasses import dataclass
+from datetime import timedelta
 
 import torch.distributed as dist
 
@@ -32,7 +33,8 @@ def launch() -> Launch | None:
     """The innermost launcher. None for a process started by hand."""
     env = os.environ
     # torchrun's workers inherit the variables of an mpirun or srun that started torchrun itself.
-    if "TORCHELASTIC_RUN_ID" in env and not native().running():
+    # `torch_pgx run` sets torchrun's variables too, but starts MPI first.
+    if "TORCHELASTIC_RUN_ID" in env and not (native().running() and native().world_size() > 1):
         return Launch("torchrun", int(env.get("WORLD_SIZE", 1)), speaks_mpi=False)
     if "OMPI_COMM_WORLD_SIZE" in env:
         return Launch("Open MPI's mpirun", int(env["OMPI_COMM_WORLD_SIZE"]), is_open_mpi())
@@ -49,18 +51,14 @@ def identity() -> str:
     return f"{native().world_size()} {os.environ.get('PMIX_NAMESPACE', '')}"
 
 
-def start() -> None:
+def start(timeout: timedelta) -> None:
     """Start MPI, or join the one that runs. Every process of the job must call this."""
     found = launch()
-    if not native().running():
-        if found is None and int(os.environ.get("WORLD_SIZE", 1)) > 1:
-            raise dist.DistBackendError(
-                f"pgx_mpi: WORLD_SIZE is {os.environ['WORLD_SIZE']}, but no MPI launcher started "
-                f"this process, so MPI would see it alone. {HOW_TO_LAUNCH}"
-            )
-        if found is not None and not found.speaks_mpi and found.size != 1:
-            raise _cannot_join(found, "cannot join them into one job")
-    native().start()
+    if found is None and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        found = Launch("a launcher that set WORLD_SIZE", int(os.environ["WORLD_SIZE"]), False)
+    if found is not None and found.size != 1 and not (found.speaks_mpi or native().running()):
+        raise _cannot_join(found, "cannot join them into one job")
+    native().start(timeout)
     if found is not None and found.size not in (None, native().world_size()):
         raise _cannot_join(found, f"sees a job of {native().world_size()}")
 

@@ -23,7 +23,7 @@ class Venue:
 
 def open_venue(timeout: timedelta) -> Venue:
     """Start MPI and a store on rank 0. Every process of the job must call this."""
-    job.start()
+    job.start(timeout)
     mpi = native()
     hosts = mpi.all_gather_text(socket.gethostname(), timeout)
     server, announcement = None, ""
