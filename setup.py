@@ -24,6 +24,7 @@ COMPILE_FLAGS = [
     "-g0",
     "-Wall",
     "-fvisibility=hidden",
+    "-fno-plt",
     # A fused multiply-add rounds differently, and results must not depend on the processor.
     "-ffp-contract=off",
     # The C interface of MPI is all that is used.

@@ -120,9 +120,10 @@ def _measure(peers: Peers, operation: str, size: int) -> Iterator[Row]:
         if peer not in (NOTHING, ADD) and not torch.equal(problem.tensor, problem.expected):
             raise RuntimeError(f"{peer} gave a wrong result for {operation} of {size} bytes.")
 
-    rounds = 3 if size >= 64 * MIB else 7 if size >= MIB else 15
-    for peer, seconds in peers.compare(calls, rounds, check).items():
-        seconds /= 2 if operation == "send_recv" else 1  # one way
+    rounds = 5 if size >= 64 * MIB else 9 if size >= MIB else 41
+    trips = 2 if operation == "send_recv" else 1
+    for peer, samples in peers.compare(calls, rounds, check).items():
+        seconds = [sample / trips for sample in samples]
         yield {"case": operation, "bytes": size, "peer": peer, "seconds": seconds}
 
 

@@ -92,10 +92,14 @@ def decode(peers: Peers) -> Iterator[Row]:
         inside[peer].append(seconds)
         outputs[peer] = x
 
-    calls = {peer: partial(step, peer, group) for peer, group in peers.groups.items()}
-    for peer, seconds in peers.compare(calls, 40, check=lambda peer: calls[peer]()).items():
-        yield {"case": "decode", "peer": peer, "seconds": seconds}
+    totals: dict[str, list[float]] = {peer: [] for peer in peers.groups}
+    for _ in range(60):
+        for peer, group in peers.groups.items():
+            peers.take_turn(peer)
+            totals[peer].append(peers.time(partial(step, peer, group), 1))
+    for peer, seconds in totals.items():
         by_step = zip(*peers.mpi.COMM_WORLD.allgather(inside[peer]), strict=True)
-        waited = statistics.median(map(statistics.mean, by_step))
+        waited = list(map(statistics.mean, by_step))
+        yield {"case": "decode", "peer": peer, "seconds": seconds}
         yield {"case": "decode", "peer": f"{peer}, in collectives", "seconds": waited}
     torch.testing.assert_close(outputs[OURS], outputs[GLOO], rtol=1e-4, atol=1e-4)

@@ -1,7 +1,6 @@
 """The contenders of one launch, and how they are timed in turn."""
 
 import os
-import statistics
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -13,6 +12,8 @@ from torch.utils import cpp_extension
 from torch_pgx._launch import cores
 
 OURS, GLOO, MPI, NOTHING, ADD = "pgx_mpi", "Gloo", "Open MPI", "do-nothing", "local add_"
+
+TURN_SECONDS = 0.01
 
 Row = dict[str, Any]
 
@@ -66,8 +67,11 @@ class Peers:
         calls: Mapping[str, Callable[[], object]],
         rounds: int,
         check: Callable[[str], object],
-    ) -> dict[str, float]:
-        """Each peer's median over rounds. `check` runs before every turn, and warms it up."""
+    ) -> dict[str, list[float]]:
+        """Each peer's time in each round. `check` runs before every turn, and warms it up.
+
+        Turns are short, so that a change in the machine's speed hits the peers of a round alike.
+        """
         samples: dict[str, list[float]] = {peer: [] for peer in calls}
         repeats = {}
         for _ in range(rounds):
@@ -75,6 +79,6 @@ class Peers:
                 self.take_turn(peer)
                 check(peer)
                 if peer not in repeats:
-                    repeats[peer] = max(1, min(1000, int(0.02 / self.time(call, 2))))
+                    repeats[peer] = max(1, int(TURN_SECONDS / self.time(call, 2)))
                 samples[peer].append(self.time(call, repeats[peer]))
-        return {peer: statistics.median(seconds) for peer, seconds in samples.items()}
+        return samples

@@ -15,7 +15,7 @@ def medians(rows: list[Row]) -> list[Row]:
     samples: dict[tuple[int, str, int | None, str], list[float]] = {}
     for row in rows:
         key = row["ranks"], row["case"], row.get("bytes"), row["peer"]
-        samples.setdefault(key, []).append(row["seconds"])
+        samples.setdefault(key, []).append(statistics.median(row["seconds"]))
     results = []
     for (ranks, case, size, peer), values in samples.items():
         seconds = statistics.median(values)

@@ -1,4 +1,6 @@
-"""The speed targets. Each figure is worked out within a launch, then the median is taken."""
+"""The speed targets. A figure is worked out for each round, then the median over launches of the
+median over rounds is taken.
+"""
 
 import operator
 import statistics
@@ -114,22 +116,31 @@ def _targets() -> Iterator[Target]:
     )
 
 
+def _median(target: Target, rows: list[Row]) -> float:
+    launches: dict[int, dict[str, list[float]]] = {}
+    for row in rows:
+        launches.setdefault(row["launch"], {})[row["peer"]] = row["seconds"]
+    medians = []
+    for samples in launches.values():
+        rounds = [
+            dict(zip(samples, times, strict=True)) for times in zip(*samples.values(), strict=True)
+        ]
+        medians.append(statistics.median(target.figure(times.__getitem__) for times in rounds))
+    return statistics.median(medians)
+
+
 def judge(rows: list[Row]) -> Iterator[Row]:
     """A verdict for each target whose case was run."""
     for target in _targets():
         own = [row for row in rows if (row["ranks"], row["case"]) == (target.ranks, target.case)]
         if not own:
             continue
-        by_size = []
-        for size in target.sizes:
-            launches: dict[int, dict[str, float]] = {}
-            for row in own:
-                if row.get("bytes") == size:
-                    launches.setdefault(row["launch"], {})[row["peer"]] = row["seconds"]
-            by_size.append(
-                statistics.median(target.figure(s.__getitem__) for s in launches.values())
-            )
-        value = target.over_sizes(by_size)
+        value = target.over_sizes(
+            [
+                _median(target, [row for row in own if row.get("bytes") == size])
+                for size in target.sizes
+            ]
+        )
         yield {
             "target": target.name,
             "wanted": f"{target.relation} {target.bound:.3g}",

@@ -1,5 +1,8 @@
 """The jobs that the suite runs on. A new backend joins the conformance suite by adding to them."""
 
+import torch
+import torch.distributed as dist
+
 import torch_pgx
 from torch_pgx._mpi.loader import native
 from torch_pgx.testing import Job
@@ -54,3 +57,15 @@ def thresholds(job):
     sizes = [4000, min(part, 65536 // size), part, size * part]
     # The last ones are a broadcast's chunk and, when shrunk, the most in one MPI message.
     return sorted({*sizes, 4 * part, 8 * cap or part})
+
+
+def new_group(job, ranks=None, timeout=None):
+    """A group like the job's default one. A short timeout holds only once the ranks have met."""
+    group = dist.new_group(ranks, pg_options=job.options)
+    if timeout is not None:
+        backend_of(group)._set_default_timeout(timeout)
+    return group
+
+
+def backend_of(group):
+    return group._get_backend(torch.device("cpu"))

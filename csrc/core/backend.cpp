@@ -3,42 +3,19 @@
 #include "core/work.h"
 
 namespace pgx {
-namespace {
-
-// Sends and receives carry no options.
-struct MessageOptions {
-  Timeout timeout = c10d::kUnsetTimeout;
-  bool asyncOp = true;
-};
-
-}  // namespace
 
 using WorkPtr = Backend::WorkPtr;
 
 Backend::Backend(std::string name, int rank, int size, Timeout timeout)
     : c10d::Backend(rank, size), name_(std::move(name)), timeout_(timeout) {}
 
-template <typename Opts>
-WorkPtr Backend::submit(Operation&& operation, const Opts& opts) {
-  Request request;
-  request.operations.push_back(std::move(operation));
-  return submit(std::move(request), opts.timeout, opts.asyncOp);
+void Backend::requirePairs(Kind kind, size_t inputs, size_t outputs) const {
+  TORCH_CHECK_VALUE(inputs != 0 && inputs == outputs, name_, ": ", name(kind),
+                    ": the coalesced call has ", inputs, " inputs and ", outputs,
+                    " outputs. It needs at least one input, and an output for each.");
 }
 
-template <typename Opts, typename Describe>
-WorkPtr Backend::submitEach(Kind kind, size_t inputs, size_t outputs, const Opts& opts,
-                            Describe describe) {
-  check(kind).require(inputs != 0, "the list of tensors to coalesce is empty.");
-  check(kind).require(inputs == outputs, "the coalesced call has ", inputs, " inputs and ", outputs,
-                      " outputs. It needs an output for each input.");
-  Request request;
-  for (size_t i = 0; i < inputs; ++i) {
-    request.operations.push_back(describe(i));
-  }
-  return submit(std::move(request), opts.timeout, opts.asyncOp);
-}
-
-WorkPtr Backend::submit(Request&& request, Timeout timeout, bool async) {
+WorkPtr Backend::submit(Request& request, Timeout timeout, bool async) {
   timeout = timeout > kNoTimeout ? timeout : timeout_.load();
   request.timeout = timeout > kNoTimeout ? std::min(timeout, kForever) : kForever;
   request.async = async;
@@ -69,26 +46,34 @@ WorkPtr Backend::endCoalescing() {
 }
 
 WorkPtr Backend::barrier(const c10d::BarrierOptions& opts) {
-  return submit(check(Kind::Barrier).finish(), opts);
+  Request request;
+  add(request, Kind::Barrier);
+  return submit(request, opts);
 }
 
 WorkPtr Backend::broadcast(Tensors& tensors, const c10d::BroadcastOptions& opts) {
-  Checker call = check(Kind::Broadcast);
+  Request request;
+  Checker call = add(request, Kind::Broadcast);
   call.root(opts.rootRank, "src");
   call.output(call.only(tensors, "tensor"), "tensor");
-  return submit(call.finish(), opts);
+  call.finish();
+  return submit(request, opts);
 }
 
-Operation Backend::describeAllReduce(const at::Tensor& tensor, const c10d::ReduceOp& op) const {
-  Checker call = check(tensor.is_sparse() ? Kind::SparseAllReduce : Kind::AllReduce);
+void Backend::addAllReduce(Request& request, const at::Tensor& tensor,
+                           const c10d::ReduceOp& op) const {
+  Checker call = add(request, tensor.is_sparse() ? Kind::SparseAllReduce : Kind::AllReduce);
   call.output(tensor, "tensor");
   call.reduction(op);
-  return call.finish();
 }
 
 WorkPtr Backend::allreduce(Tensors& tensors, const c10d::AllreduceOptions& opts) {
-  return submit(describeAllReduce(check(Kind::AllReduce).only(tensors, "tensor"), opts.reduceOp),
-                opts);
+  TORCH_CHECK_VALUE(tensors.size() == 1, name_,
+                    ": all_reduce: expects one tensor, but got a list of ", tensors.size(),
+                    ". Use allreduce_coalesced for several.");
+  Request request;
+  addAllReduce(request, tensors[0], opts.reduceOp);
+  return submit(request, opts);
 }
 
 WorkPtr Backend::allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& opts) {
@@ -97,44 +82,57 @@ WorkPtr Backend::allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions
 
 WorkPtr Backend::allreduce_coalesced(Tensors& tensors,
                                      const c10d::AllreduceCoalescedOptions& opts) {
-  return submitEach(Kind::AllReduce, tensors.size(), tensors.size(), opts,
-                    [&](size_t i) { return describeAllReduce(tensors[i], opts.reduceOp); });
+  requirePairs(Kind::AllReduce, tensors.size(), tensors.size());
+  Request request;
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    addAllReduce(request, tensors[i], opts.reduceOp);
+  }
+  return submit(request, opts);
 }
 
 WorkPtr Backend::reduce(Tensors& tensors, const c10d::ReduceOptions& opts) {
-  Checker call = check(Kind::Reduce);
+  Request request;
+  Checker call = add(request, Kind::Reduce);
   call.root(opts.rootRank, "dst");
   call.output(call.only(tensors, "tensor"), "tensor");
   call.reduction(opts.reduceOp);
-  return submit(call.finish(), opts);
+  call.finish();
+  return submit(request, opts);
 }
 
 WorkPtr Backend::allgather(TensorLists& outputs, Tensors& inputs,
                            const c10d::AllgatherOptions& opts) {
-  Checker call = check(Kind::AllGather);
+  Request request;
+  Checker call = add(request, Kind::AllGather);
   call.input(call.only(inputs, "tensor"), "tensor");
   call.outputs(call.only(outputs, "tensor_list"), "tensor_list");
-  return submit(call.finish(), opts);
+  call.finish();
+  return submit(request, opts);
 }
 
-Operation Backend::describeAllGather(const at::Tensor& output, const at::Tensor& input) const {
-  Checker call = check(Kind::AllGather);
+void Backend::addAllGather(Request& request, const at::Tensor& output,
+                           const at::Tensor& input) const {
+  Checker call = add(request, Kind::AllGather);
   call.input(input, "input_tensor");
   call.output(output, "output_tensor");
   call.cutOutput();
-  return call.finish();
+  call.finish();
 }
 
 WorkPtr Backend::_allgather_base(at::Tensor& output, at::Tensor& input,
                                  const c10d::AllgatherOptions& opts) {
-  return submit(describeAllGather(output, input), opts);
+  Request request;
+  addAllGather(request, output, input);
+  return submit(request, opts);
 }
 
 // `outputs[rank][i]` receives that rank's `inputs[i]`.
 WorkPtr Backend::allgather_coalesced(TensorLists& outputs, Tensors& inputs,
                                      const c10d::AllgatherOptions& opts) {
-  return submitEach(Kind::AllGather, inputs.size(), inputs.size(), opts, [&](size_t i) {
-    Checker call = check(Kind::AllGather);
+  requirePairs(Kind::AllGather, inputs.size(), inputs.size());
+  Request request;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    Checker call = add(request, Kind::AllGather);
     Tensors column;
     for (const Tensors& list : outputs) {
       call.require(list.size() == inputs.size(), "a list in `output_tensor_lists` has ",
@@ -144,18 +142,24 @@ WorkPtr Backend::allgather_coalesced(TensorLists& outputs, Tensors& inputs,
     }
     call.input(inputs[i], "input_tensor_list");
     call.outputs(column, "output_tensor_lists");
-    return call.finish();
-  });
+    call.finish();
+  }
+  return submit(request, opts);
 }
 
 WorkPtr Backend::allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
                                                  const c10d::AllgatherOptions& opts) {
-  return submitEach(Kind::AllGather, inputs.size(), outputs.size(), opts,
-                    [&](size_t i) { return describeAllGather(outputs[i], inputs[i]); });
+  requirePairs(Kind::AllGather, inputs.size(), outputs.size());
+  Request request;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    addAllGather(request, outputs[i], inputs[i]);
+  }
+  return submit(request, opts);
 }
 
 WorkPtr Backend::gather(TensorLists& outputs, Tensors& inputs, const c10d::GatherOptions& opts) {
-  Checker call = check(Kind::Gather);
+  Request request;
+  Checker call = add(request, Kind::Gather);
   call.root(opts.rootRank, "dst");
   call.input(call.only(inputs, "tensor"), "tensor");
   if (opts.rootRank == rank_) {
@@ -163,11 +167,13 @@ WorkPtr Backend::gather(TensorLists& outputs, Tensors& inputs, const c10d::Gathe
   } else {
     call.require(outputs.empty() || outputs[0].empty(), "only rank `dst` may pass `gather_list`.");
   }
-  return submit(call.finish(), opts);
+  call.finish();
+  return submit(request, opts);
 }
 
 WorkPtr Backend::scatter(Tensors& outputs, TensorLists& inputs, const c10d::ScatterOptions& opts) {
-  Checker call = check(Kind::Scatter);
+  Request request;
+  Checker call = add(request, Kind::Scatter);
   call.root(opts.rootRank, "src");
   call.output(call.only(outputs, "tensor"), "tensor");
   if (opts.rootRank == rank_) {
@@ -175,82 +181,98 @@ WorkPtr Backend::scatter(Tensors& outputs, TensorLists& inputs, const c10d::Scat
   } else {
     call.require(inputs.empty() || inputs[0].empty(), "only rank `src` may pass `scatter_list`.");
   }
-  return submit(call.finish(), opts);
+  call.finish();
+  return submit(request, opts);
 }
 
 WorkPtr Backend::reduce_scatter(Tensors& outputs, TensorLists& inputs,
                                 const c10d::ReduceScatterOptions& opts) {
-  Checker call = check(Kind::ReduceScatter);
+  Request request;
+  Checker call = add(request, Kind::ReduceScatter);
   call.output(call.only(outputs, "output"), "output");
   call.inputs(call.only(inputs, "input_list"), "input_list");
   call.reduction(opts.reduceOp);
-  return submit(call.finish(), opts);
+  call.finish();
+  return submit(request, opts);
 }
 
-Operation Backend::describeReduceScatter(const at::Tensor& output, const at::Tensor& input,
-                                         const c10d::ReduceOp& op) const {
-  Checker call = check(Kind::ReduceScatter);
+void Backend::addReduceScatter(Request& request, const at::Tensor& output, const at::Tensor& input,
+                               const c10d::ReduceOp& op) const {
+  Checker call = add(request, Kind::ReduceScatter);
   call.output(output, "output");
   call.input(input, "input");
   call.cutInput();
   call.reduction(op);
-  return call.finish();
+  call.finish();
 }
 
 WorkPtr Backend::_reduce_scatter_base(at::Tensor& output, at::Tensor& input,
                                       const c10d::ReduceScatterOptions& opts) {
-  return submit(describeReduceScatter(output, input, opts.reduceOp), opts);
+  Request request;
+  addReduceScatter(request, output, input, opts.reduceOp);
+  return submit(request, opts);
 }
 
 WorkPtr Backend::reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
                                                  const c10d::ReduceScatterOptions& opts) {
-  return submitEach(Kind::ReduceScatter, inputs.size(), outputs.size(), opts, [&](size_t i) {
-    return describeReduceScatter(outputs[i], inputs[i], opts.reduceOp);
-  });
+  requirePairs(Kind::ReduceScatter, inputs.size(), outputs.size());
+  Request request;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    addReduceScatter(request, outputs[i], inputs[i], opts.reduceOp);
+  }
+  return submit(request, opts);
 }
 
 WorkPtr Backend::alltoall_base(at::Tensor& output, at::Tensor& input,
                                std::vector<int64_t>& outputRows, std::vector<int64_t>& inputRows,
                                const c10d::AllToAllOptions& opts) {
-  Checker call = check(Kind::AllToAll);
+  Request request;
+  Checker call = add(request, Kind::AllToAll);
   call.input(input, "input");
   call.output(output, "output");
   call.cutInput(inputRows);
   call.cutOutput(outputRows);
-  return submit(call.finish(), opts);
+  call.finish();
+  return submit(request, opts);
 }
 
 WorkPtr Backend::alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAllOptions& opts) {
-  Checker call = check(Kind::AllToAll);
+  Request request;
+  Checker call = add(request, Kind::AllToAll);
   call.inputs(inputs, "input_tensor_list");
   call.outputs(outputs, "output_tensor_list");
-  return submit(call.finish(), opts);
+  call.finish();
+  return submit(request, opts);
 }
 
 WorkPtr Backend::send(Tensors& tensors, int destination, int tag) {
-  Checker call = check(Kind::Send);
+  Request request;
+  Checker call = add(request, Kind::Send);
   call.root(destination, "dst");
   call.tag(tag);
   call.input(call.only(tensors, "tensor"), "tensor");
-  return submit(call.finish(), MessageOptions());
+  return submit(request);
 }
 
-Operation Backend::describeRecv(const Tensors& tensors, std::optional<int> source, int tag) const {
-  Checker call = check(Kind::Recv);
-  call.root(source.value_or(0), "src");
+WorkPtr Backend::receive(const Tensors& tensors, std::optional<int> source, int tag) {
+  Request request;
+  Checker call = add(request, Kind::Recv);
+  if (source) {
+    call.root(*source, "src");
+  } else {
+    request.operations[0].signature.root = kAnySource;
+  }
   call.tag(tag);
   call.output(call.only(tensors, "tensor"), "tensor");
-  Operation operation = call.finish();
-  operation.signature.root = source.value_or(kAnySource);
-  return operation;
+  return submit(request);
 }
 
 WorkPtr Backend::recv(Tensors& tensors, int source, int tag) {
-  return submit(describeRecv(tensors, source, tag), MessageOptions());
+  return receive(tensors, source, tag);
 }
 
 WorkPtr Backend::recvAnysource(Tensors& tensors, int tag) {
-  return submit(describeRecv(tensors, std::nullopt, tag), MessageOptions());
+  return receive(tensors, std::nullopt, tag);
 }
 
 }  // namespace pgx

@@ -59,19 +59,22 @@ class Backend : public c10d::Backend {
   virtual WorkPtr start(const Request& request) = 0;
 
  private:
-  Checker check(Kind kind) const { return {name_, kind, rank_, size_}; }
-  Operation describeAllReduce(const at::Tensor& tensor, const c10d::ReduceOp& op) const;
-  Operation describeAllGather(const at::Tensor& output, const at::Tensor& input) const;
-  Operation describeReduceScatter(const at::Tensor& output, const at::Tensor& input,
-                                  const c10d::ReduceOp& op) const;
-  Operation describeRecv(const Tensors& tensors, std::optional<int> source, int tag) const;
+  // Adds an operation to the request.
+  Checker add(Request& request, Kind kind) const {
+    return {name_, request.operations.emplace_back(), kind, rank_, size_};
+  }
+  void addAllReduce(Request& request, const at::Tensor& tensor, const c10d::ReduceOp& op) const;
+  void addAllGather(Request& request, const at::Tensor& output, const at::Tensor& input) const;
+  void addReduceScatter(Request& request, const at::Tensor& output, const at::Tensor& input,
+                        const c10d::ReduceOp& op) const;
+  void requirePairs(Kind kind, size_t inputs, size_t outputs) const;
+  WorkPtr receive(const Tensors& tensors, std::optional<int> source, int tag);
 
   template <typename Opts>
-  WorkPtr submit(Operation&& operation, const Opts& opts);
-  // Submits `describe(i)` for every input, as one request.
-  template <typename Opts, typename Describe>
-  WorkPtr submitEach(Kind kind, size_t inputs, size_t outputs, const Opts& opts, Describe describe);
-  WorkPtr submit(Request&& request, Timeout timeout, bool async);
+  WorkPtr submit(Request& request, const Opts& opts) {
+    return submit(request, opts.timeout, opts.asyncOp);
+  }
+  WorkPtr submit(Request& request, Timeout timeout = c10d::kUnsetTimeout, bool async = true);
 
   const std::string name_;
   std::atomic<Timeout> timeout_;

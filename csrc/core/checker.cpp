@@ -133,11 +133,6 @@ std::ostream& operator<<(std::ostream& out, Dtype dtype) {
 
 }  // namespace
 
-void Checker::refuse(const std::string& text) const {
-  C10_THROW_ERROR(ValueError,
-                  c10::str(backend_, ": ", name(operation_.signature.kind), ": ", text));
-}
-
 void Checker::root(int64_t rank, const char* argument) {
   require(rank >= 0 && rank < size_, '`', argument, "` is rank ", rank,
           " of the group, which has ranks 0 to ", size_ - 1, ".");
@@ -182,7 +177,7 @@ void Checker::add(Side& side, const at::Tensor& tensor, const char* argument, in
   Signature& signature = operation_.signature;
   const Named named{argument, index};
   require(tensor.defined(), named, " is undefined.");
-  require(tensor.is_cpu(), named, " is on ", tensor.device(), ". Move it to the CPU.");
+  require(tensor.is_cpu(), named, " is not on the CPU. Move it there.");
   require(!tensor.is_quantized() && !tensor.is_nested(), named,
           " is quantized or nested. Pass a plain tensor.");
   if (signature.kind != Kind::SparseAllReduce) {
@@ -254,8 +249,8 @@ void Checker::reduction(const c10d::ReduceOp& op) {
   signature.reduction = reductionOf(op.op_);
   require(signature.reduction != Reduction::None, "`op` is not a reduction.");
   if (const char* advice = objection(signature)) {
-    refuse(c10::str("`op` ", name(signature.reduction), " is not defined for this ",
-                    Dtype{signature.dtype}, " tensor. ", advice));
+    refuse("`op` ", name(signature.reduction), " is not defined for this ", Dtype{signature.dtype},
+           " tensor. ", advice);
   }
   if (signature.reduction == Reduction::PremulSum) {
     const auto* supplement = static_cast<c10d::NCCLPreMulSumSupplement*>(op.supplement_.get());
@@ -273,7 +268,7 @@ int64_t Checker::ownCount(const Side& side) const {
   return side.counts.empty() ? side.tensors[0].numel() / size_ : side.counts[rank_];
 }
 
-Operation Checker::finish() {
+void Checker::finish() const {
   if (!operation_.input.tensors.empty() && !operation_.output.tensors.empty()) {
     const int64_t given = ownCount(operation_.input);
     const int64_t expected = ownCount(operation_.output);
@@ -281,7 +276,6 @@ Operation Checker::finish() {
             "` and ", expected, " in `", outputName_, "` (rank ", rank_, " of ", size_,
             "). They must be the same.");
   }
-  return std::move(operation_);
 }
 
 }  // namespace pgx

@@ -6,14 +6,14 @@
 
 namespace pgx {
 
-// Builds an Operation from the arguments of one call. A bad argument raises ValueError, which
+// Fills in an Operation from the arguments of one call. A bad argument raises ValueError, which
 // names it as the torch.distributed function does.
 class Checker {
  public:
   using Tensors = std::vector<at::Tensor>;
 
-  Checker(const std::string& backend, Kind kind, int rank, int size)
-      : backend_(backend), rank_(rank), size_(size) {
+  Checker(const std::string& backend, Operation& operation, Kind kind, int rank, int size)
+      : backend_(backend), rank_(rank), size_(size), operation_(operation) {
     operation_.signature.kind = kind;
   }
 
@@ -28,7 +28,7 @@ class Checker {
   template <typename... Words>
   void require(bool condition, const Words&... words) const {
     if (!condition) [[unlikely]] {
-      refuse(c10::str(words...));
+      refuse(words...);
     }
   }
 
@@ -45,10 +45,15 @@ class Checker {
   void reduction(const c10d::ReduceOp& op);
 
   // Checks that the sides fit each other.
-  Operation finish();
+  void finish() const;
 
  private:
-  [[noreturn]] void refuse(const std::string& text) const;
+  // Out of line, because the size of the hot path shows in the time of a small collective.
+  template <typename... Words>
+  [[noreturn, gnu::cold, gnu::noinline]] void refuse(const Words&... words) const {
+    C10_THROW_ERROR(ValueError,
+                    c10::str(backend_, ": ", name(operation_.signature.kind), ": ", words...));
+  }
   void add(Side& side, const at::Tensor& tensor, const char* argument, int index);
   void addList(Side& side, const Tensors& list, const char* argument);
   void cut(Side& side, const std::vector<int64_t>& rows, const char* argument);
@@ -58,7 +63,7 @@ class Checker {
   const std::string& backend_;
   const int rank_;
   const int size_;
-  Operation operation_;
+  Operation& operation_;
   // Names for the messages: of the first tensor, which sets the dtype, and of each side.
   const char* first_ = nullptr;
   const char* inputName_ = nullptr;

@@ -20,24 +20,39 @@ class CollectiveQueue final : public Driver {
   CollectiveQueue() : helper_("pgx-collective", [this] { serve(); }) {}
 
   // Calls `run`, which must not throw, if nothing is queued or running. Returns whether it did.
-  bool tryRunNow(c10::function_ref<void()> run);
+  template <typename Run>
+  bool tryRunNow(Run run) {
+    if (uint32_t idle = 0; !state_.compare_exchange_strong(idle, kBusy)) {
+      return false;
+    }
+    run();
+    if (state_.fetch_sub(kBusy) != kBusy) [[unlikely]] {
+      handOver();
+    }
+    return true;
+  }
   void push(std::shared_ptr<Job> job);
   void drive(Task& task) override;
   void hurry(Task&) override { helper_.wake(); }
   // Waits until the queue is empty, at most `grace`.
   void awaitIdle(Timeout grace);
-  // Later jobs run inside `push`.
+  // Ends the helper. Later jobs run inside `push`.
   void close();
 
  private:
+  void handOver();
   void serve();
-  void runFront(std::unique_lock<std::mutex>& lock, Waiter waiter);
-  void release(std::unique_lock<std::mutex>& lock);
+  // Returns false if there is no job, or another thread is running one.
+  bool tryRunFront(std::unique_lock<std::mutex>& lock, Waiter waiter);
+
+  // A caller that finds the state zero, and leaves it as it made it, never takes the mutex.
+  static constexpr uint32_t kBusy = 1;
+  static constexpr uint32_t kInterest = 2;  // added for each queued job and each `awaitIdle`
+  std::atomic<uint32_t> state_{0};
 
   std::mutex mutex_;
   std::condition_variable released_;
   std::deque<std::shared_ptr<Job>> jobs_;
-  bool busy_ = false;
   bool closed_ = false;
   HelperThread helper_;
 };

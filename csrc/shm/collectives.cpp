@@ -187,9 +187,8 @@ void HostCollectives::step() {
                  collective_->factor};
   }
   slot.step.store(step_, std::memory_order_release);
-  // With this fence the last rank to publish sees all the others, so it gets to ring the bell.
-  std::atomic_thread_fence(std::memory_order_seq_cst);
   awaitPeers();
+  // The last rank to publish never sleeps, so it gets here and wakes those that do.
   segment_->stepBell().ring();
   if (!verified_) {
     verify();

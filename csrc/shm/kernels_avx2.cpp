@@ -48,12 +48,20 @@ PGX_AVX2 void copyLine(std::byte* to, const std::byte* from, size_t at, size_t n
 }
 
 // Each format widens 32 bytes into kVectors vectors, and narrows them again.
+//
+// This one adds in halves. A run of 256-bit floating-point arithmetic lowers the clock of some
+// Xeons, which costs the code around a small collective more than the wider vectors save.
 struct Float32 {
   using Scalar = float;
-  using Vector = __m256;
-  static constexpr int kVectors = 1;
-  PGX_AVX2 static void widen(__m256i bits, Vector* out) { out[0] = _mm256_castsi256_ps(bits); }
-  PGX_AVX2 static __m256i narrow(const Vector* in) { return _mm256_castps_si256(in[0]); }
+  using Vector = __m128;
+  static constexpr int kVectors = 2;
+  PGX_AVX2 static void widen(__m256i bits, Vector* out) {
+    out[0] = _mm_castsi128_ps(_mm256_castsi256_si128(bits));
+    out[1] = _mm_castsi128_ps(_mm256_extracti128_si256(bits, 1));
+  }
+  PGX_AVX2 static __m256i narrow(const Vector* in) {
+    return _mm256_set_m128i(_mm_castps_si128(in[1]), _mm_castps_si128(in[0]));
+  }
 };
 
 struct Float64 {

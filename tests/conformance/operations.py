@@ -66,6 +66,10 @@ class Case:
         self._name = name
         return self
 
+    def futures(self):
+        works = [work for handle in self._pending for work in getattr(handle, "works", [handle])]
+        return [work if isinstance(work, torch.Future) else work.get_future() for work in works]
+
     def verify(self):
         for handle in self._pending:
             handle.wait()

@@ -1,0 +1,182 @@
+"""Bad arguments and timeouts."""
+
+import time
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed import ReduceOp
+
+from tests import jobs
+from tests.conformance.operations import OPERATIONS, Case
+
+pytestmark = pytest.mark.ranks(*jobs.both(2))
+
+
+def ones(*shape, dtype=torch.float32):
+    return torch.ones(shape, dtype=dtype)
+
+
+def freed():
+    tensor = ones(4)
+    tensor.untyped_storage().resize_(0)
+    return tensor
+
+
+BAD_CALLS = {
+    "`src` is rank 2": lambda: dist.broadcast(ones(4), 2),
+    "`dst` is rank -1": lambda: dist.reduce(ones(4), -1),
+    "`dst` is rank 5": lambda: dist.send(ones(4), group_dst=5),
+    "`src` is rank -1": lambda: dist.recv(ones(4), group_src=-1),
+    "`tag` must not be negative": lambda: dist.isend(ones(4), 1, tag=-1),
+    "`op` BAND is not defined for this float32": lambda: dist.all_reduce(ones(4), ReduceOp.BAND),
+    "`op` AVG is not defined for this bool": lambda: dist.all_reduce(ones(4).bool(), ReduceOp.AVG),
+    "`op` PREMUL_SUM is not defined for this int64": lambda: dist.all_reduce(
+        ones(4).long(), ReduceOp.PREMUL_SUM(2.0)
+    ),
+    "`op` MAX is not defined for this complex64": lambda: dist.reduce(
+        ones(4, dtype=torch.complex64), 0, ReduceOp.MAX
+    ),
+    "sparse tensor takes SUM only": lambda: dist.all_reduce(ones(4).to_sparse(), ReduceOp.MAX),
+    "`op` SUM is not defined for this bits8": lambda: dist.all_reduce(ones(4).view(torch.bits8)),
+    "`tensor` is written to": lambda: dist.all_reduce(ones(1).expand(4)),
+    "`tensor` has no memory": lambda: dist.all_reduce(freed()),
+    "`tensor_list` has 3 tensors": lambda: dist.all_gather([ones(4), ones(4), ones(4)], ones(4)),
+    "4 elements in `tensor` and 5 in `tensor_list`": lambda: dist.all_gather(
+        [ones(5), ones(5)], ones(4)
+    ),
+    "share memory": lambda: dist.all_gather([ones(4)] * 2, ones(4)),
+    "`output_tensor` has 7 elements": lambda: dist.all_gather_single(ones(7), ones(4)),
+    "4 elements in `input_tensor` and 3 in `output_tensor`": lambda: dist.all_gather_single(
+        ones(6), ones(4)
+    ),
+    "`output_tensor` has dtype float64": lambda: dist.all_gather_single(ones(8).double(), ones(4)),
+    "`gather_list` has 1 tensors": lambda: dist.gather(ones(4), [ones(4)], 0),
+    "`scatter_list` has 3 tensors": lambda: dist.scatter(ones(4), [ones(4)] * 3, 0),
+    "`input_list` has 1 tensors": lambda: dist.reduce_scatter(ones(4), [ones(4)]),
+    "5 elements in `input` and 4 in `output`": lambda: dist.reduce_scatter_single(
+        ones(4), ones(10)
+    ),
+    "`input` has 3 rows": lambda: dist.all_to_all_single(ones(3, 2), ones(3, 2)),
+    "`input_split_sizes` adds up to 3": lambda: dist.all_to_all_single(
+        ones(4), ones(4), [2, 2], [2, 1]
+    ),
+    "`output_split_sizes` has 1 entries": lambda: dist.all_to_all_single(
+        ones(4), ones(4), [4], [2, 2]
+    ),
+    "`input_split_sizes` has the entry -1": lambda: dist.all_to_all_single(
+        ones(4), ones(4), [2, 2], [-1, 5]
+    ),
+    "`output_tensor_list` has 1 tensors": lambda: dist.all_to_all([ones(4)], [ones(4), ones(4)]),
+    "expects one tensor": lambda: dist.group.WORLD.allreduce([ones(4), ones(4)]),
+    "`tensor` has no memory for its 4": lambda: dist.group.WORLD.allreduce_coalesced(
+        [ones(4), freed()]
+    ),
+}
+
+
+@pytest.mark.parametrize("words", BAD_CALLS)
+def test_a_bad_argument_is_named_and_nothing_is_sent(group, device, rank, words):
+    """Rank 1 is not told. Had anything reached it, the corrected calls would go wrong."""
+    if rank == 0:
+        with pytest.raises(ValueError, match=words):
+            BAD_CALLS[words]()
+    for name in ("all_reduce", "batch_isend_irecv"):
+        Case(group, device).start(name).verify()
+
+
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_the_groups_timeout_ends_every_operation(device, job, rank, name):
+    """The tensors are large enough that no rank can finish by buffering its part."""
+    impatient = jobs.new_group(job, timeout=timedelta(milliseconds=100))
+    if rank == 0:
+        start = time.monotonic()
+        with pytest.raises(RuntimeError, match="timed out after 100 ms waiting for rank 1"):
+            Case(impatient, device, (100_000,), async_op=len(name) % 2 == 0).start(name).verify()
+        assert time.monotonic() - start >= 0.1
+        with pytest.raises(dist.DistBackendError, match="can no longer be used"):
+            dist.barrier(impatient)
+    dist.barrier()
+    dist.destroy_process_group(impatient)
+
+
+def test_a_timeout_reaches_futures_and_queued_calls(device, job, rank):
+    impatient = jobs.new_group(job, timeout=timedelta(milliseconds=100))
+    if rank == 0:
+        works = [dist.irecv(ones(1), group=impatient)]
+        works += [dist.all_reduce(ones(1), group=impatient, async_op=True) for _ in range(3)]
+        for future in [work.get_future() for work in works]:
+            with pytest.raises(dist.DistBackendError, match="timed out"):
+                future.wait()
+    dist.barrier()
+
+
+def test_the_timeout_given_at_creation_holds(job, rank):
+    group = dist.new_group(pg_options=job.options, timeout=timedelta(seconds=1))
+    if rank == 0:
+        with pytest.raises(dist.DistBackendError, match="timed out after 1000 ms"):
+            dist.recv(ones(1), 1, group)
+    dist.barrier()
+
+
+def test_a_calls_own_timeout_wins(job, rank):
+    group = jobs.new_group(job)
+    if rank == 0:
+        with pytest.raises(dist.DistBackendError, match="timed out after 70 ms"):
+            dist.barrier(group, timeout=timedelta(milliseconds=70))
+    dist.barrier()
+
+
+def test_a_receive_that_nobody_waits_for_does_not_time_out(job, rank):
+    group = jobs.new_group(job, timeout=timedelta(milliseconds=500))
+    work = dist.irecv(inbox := ones(1), 1 - rank, group)
+    time.sleep(1)
+    dist.barrier()
+    dist.send(7 * ones(1), 1 - rank, group)
+    work.wait()
+    assert inbox.item() == 7
+
+
+def test_a_tensor_is_left_alone_after_its_call_timed_out(job, rank):
+    group = jobs.new_group(job)
+    tensor = rank * ones(3)
+    if rank == 0:
+        options = dist.BroadcastOptions()
+        options.rootRank, options.timeout = 1, timedelta(milliseconds=50)
+        with pytest.raises(dist.DistBackendError, match="timed out"):
+            group.broadcast([tensor], options).wait()
+    dist.barrier()
+    if rank == 1:
+        dist.broadcast(tensor, 1, group)
+    dist.barrier()
+    assert tensor.tolist() == [rank] * 3
+
+
+def test_a_member_that_never_joins_is_named(job, rank):
+    if rank == 0:
+        with pytest.raises(dist.DistBackendError, match=r"waiting for ranks \[1\] to join"):
+            dist.new_group(
+                timeout=timedelta(milliseconds=200),
+                pg_options=job.options,
+                use_local_synchronization=True,
+            )
+    dist.barrier()
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda r, g: dist.all_reduce(ones(4 + r), group=g),
+        lambda r, g: dist.all_reduce(ones(4 + 1_000_000 * r), group=g),
+        lambda r, g: dist.all_reduce(ones(4, dtype=(torch.int32, torch.float32)[r]), group=g),
+        lambda r, g: dist.all_reduce(ones(4), (ReduceOp.SUM, ReduceOp.MAX)[r], group=g),
+        lambda r, g: dist.all_reduce(ones(4), group=g) if r else dist.barrier(g),
+        lambda r, g: dist.all_to_all([ones(2), ones(2)], [ones(2 + r), ones(3 - r)], group=g),
+    ],
+    ids=["size", "algorithm", "dtype", "reduction", "operation", "split"],
+)
+def test_ranks_that_disagree_all_raise(job, rank, call):
+    group = jobs.new_group(job)
+    with pytest.raises(dist.DistBackendError, match="disagree"):
+        call(rank, group)

@@ -1,0 +1,143 @@
+"""Subgroups, other backends alongside, and the life of a group."""
+
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from tests import jobs
+from tests.conformance.operations import OPERATIONS, Case
+
+pytestmark = pytest.mark.ranks(*jobs.both(3), backend=None)
+
+
+def init(job, backend="pgx_mpi", **arguments):
+    method = "mpi://" if job.launcher == "mpirun" else None
+    if backend == "pgx_mpi":
+        arguments["pg_options"] = job.options
+    else:
+        # Gloo would read the addresses that an earlier group of its name left in a shared store.
+        method = method or arguments.pop("init_method")
+    dist.init_process_group(backend, **{**arguments, "init_method": method})
+
+
+def check_everything(group, device):
+    for i, name in enumerate(OPERATIONS):
+        Case(group, device, root=i % group.size()).start(name).verify()
+
+
+@pytest.mark.filterwarnings("ignore:Running .* which does not belong")
+def test_a_non_member_does_nothing(job, rank):
+    init(job)
+    group = jobs.new_group(job, [0, 2])
+    dist.all_reduce(tensor := torch.ones(2), group=group)
+    dist.barrier(group)
+    if rank == 1:
+        assert group == dist.GroupMember.NON_GROUP_MEMBER
+        assert (dist.get_rank(group), dist.get_world_size(group)) == (-1, -1)
+    else:
+        assert (dist.get_rank(group), dist.get_world_size(group)) == (rank // 2, 2)
+    assert tensor.tolist() == ([1, 1] if rank == 1 else [2, 2])
+    dist.destroy_process_group(group)
+    dist.barrier()
+
+
+@pytest.mark.parametrize("members", [[1, 2], [2, 0], [1]], ids=str)
+def test_roots_and_peers_map_between_global_and_group_ranks(device, job, rank, members):
+    init(job)
+    group = dist.new_group(members, pg_options=job.options, sort_ranks=False)
+    if rank not in members:
+        return
+    check_everything(group, device)
+    dist.broadcast(tensor := torch.tensor(rank), src=members[-1], group=group)
+    assert tensor == members[-1]
+    if len(members) == 2 and rank == members[0]:
+        assert dist.recv(tensor, group=group) == members[1]
+    elif len(members) == 2:
+        dist.send(tensor, dst=members[0], group=group)
+
+
+def test_members_alone_can_make_a_group(device, job, rank):
+    init(job)
+    if rank != 0:
+        group = dist.new_group([1, 2], pg_options=job.options, use_local_synchronization=True)
+        check_everything(group, device)
+
+
+def test_a_subgroup_lives_under_a_gloo_default_group(device, job, rank, tmp_path):
+    init(job, "gloo", init_method=f"file://{tmp_path}/store", rank=rank, world_size=3)
+    group = dist.new_group([1, 2], backend="pgx_mpi", pg_options=job.options)
+    if rank != 0:
+        check_everything(group, device)
+    Case(dist.group.WORLD, device).start("all_reduce").verify()
+
+
+def test_a_gloo_subgroup_lives_under_the_default_group(device, job, rank):
+    init(job)
+    group = dist.new_group([0, 1], backend="gloo")
+    if rank != 2:
+        Case(group, device).start("all_reduce").verify()
+    check_everything(dist.group.WORLD, device)
+
+
+def test_groups_can_be_made_again_under_the_same_names(device, job, rank):
+    """Forked ranks keep one store throughout, as under torchrun, so old keys are still there."""
+    for members in ([0, 1], [1, 2], [0, 1, 2], [0, 1], [0, 1]):
+        init(job)
+        group = jobs.new_group(job, members)
+        if rank in members:
+            Case(group, device).start("all_reduce").verify()
+        Case(dist.group.WORLD, device).start("batch_isend_irecv").verify()
+        dist.destroy_process_group()
+
+
+def test_a_message_that_was_never_received_dies_with_its_group(job, rank):
+    init(job)
+    old = jobs.new_group(job)
+    if rank == 1:
+        dist.destroy_process_group(old)
+    dist.barrier()
+    if rank != 1:
+        dist.send(torch.tensor(-1), 1, old)
+        dist.destroy_process_group(old)
+    new = jobs.new_group(job)
+    if rank == 0:
+        dist.send(torch.tensor(5), 1, new)
+    elif rank == 1:
+        dist.recv(inbox := torch.tensor(0), 0, new)
+        assert inbox == 5
+
+
+def test_destroy_finishes_collectives_and_ends_receives(job, rank):
+    init(job)
+    group = jobs.new_group(job)
+    tensor = torch.ones(1_000_000)
+    receive = dist.irecv(torch.ones(1), (rank + 1) % 3, group)
+    dist.all_reduce(tensor, group=group, async_op=True)
+    dist.destroy_process_group(group)
+    assert tensor.unique().tolist() == [3]
+    with pytest.raises(dist.DistBackendError, match="destroyed"):
+        receive.wait()
+    for work in (group.allreduce([tensor]), group.send([tensor], 0, 0)):
+        with pytest.raises(dist.DistBackendError, match="destroyed"):
+            work.wait()
+
+
+def test_destroyed_groups_leave_no_thread_descriptor_or_mapping(device, job):
+    def census():
+        with open("/proc/self/maps") as maps:
+            return (
+                len(os.listdir("/proc/self/task")),
+                len(os.listdir("/proc/self/fd")),
+                maps.read().count("pgx_mpi-"),
+            )
+
+    init(job)
+    before, kept = census(), []
+    for _ in range(40):
+        kept.append(group := jobs.new_group(job))
+        for name in ("all_reduce", "batch_isend_irecv"):
+            Case(group, device, async_op=True).start(name).verify()
+        dist.destroy_process_group(group)
+    assert all(now <= then for now, then in zip(census(), before, strict=True))

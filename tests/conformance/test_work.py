@@ -1,0 +1,162 @@
+"""Handles, futures and the order of calls."""
+
+import gc
+import threading
+import time
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from tests import jobs
+from tests.conformance.operations import OPERATIONS, Case
+from torch_pgx.testing import assert_close
+
+pytestmark = pytest.mark.ranks(*jobs.both(2))
+
+
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_every_future_completes_with_nobody_waiting_on_the_work(group, device, name):
+    case = Case(group, device, (70_001,), async_op=True).start(name)
+    for future in case.futures():
+        assert isinstance(future.wait(), list)
+    case.verify()
+
+
+def test_a_future_holds_the_outputs_and_is_done_once_the_work_is(group, device):
+    for _ in range(200):
+        tensor = torch.ones(3, device=device)
+        work = dist.all_reduce(tensor, async_op=True)
+        future = work.get_future()
+        work.wait()
+        assert future.done()
+        assert future.value()[0] is tensor
+        assert work.result()[0] is tensor
+
+
+def test_polling_alone_sees_the_work_complete(group, device, rank):
+    tensor, inbox = torch.ones(100_000, device=device), torch.zeros(100_000, device=device)
+    works = [dist.all_reduce(tensor, async_op=True), dist.irecv(inbox, 1 - rank)]
+    works.append(dist.isend(torch.full_like(inbox, rank + 5), 1 - rank))
+    while not all(work.is_completed() for work in works):
+        time.sleep(0.001)
+    assert tensor.unique().tolist() == [2]
+    assert inbox.unique().tolist() == [6 - rank]
+
+
+def test_a_callback_can_wait_for_a_collective_that_it_starts(group, device):
+    """As DDP's PowerSGD hook does."""
+
+    def again(future):
+        return dist.all_reduce(future.value()[0], async_op=True).get_future().wait()
+
+    future = dist.all_reduce(torch.ones(500_000, device=device), async_op=True).get_future()
+    assert future.then(again).then(again).wait()[0].unique().tolist() == [8]
+
+
+def test_a_callback_can_wait_for_a_later_call(group, device, rank):
+    time.sleep(0.1 * rank)
+    first, second = (dist.all_reduce(torch.ones(2, device=device), async_op=True) for _ in range(2))
+    later = second.get_future()
+    assert first.get_future().then(lambda _: later.wait()).wait()[0].tolist() == [2, 2]
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_unwaited_calls_on_one_tensor_apply_in_order(group, device, stride):
+    tensor = torch.ones(200_000, device=device)[::stride]
+    for _ in range(3):
+        dist.all_reduce(tensor, async_op=True)
+    dist.all_reduce(tensor)
+    assert tensor.unique().tolist() == [16]
+
+
+def test_tensors_outlive_their_last_reference(group, device, rank):
+    output = torch.zeros(2_000_000, device=device)
+    time.sleep(0.1 * rank)
+    dist.all_gather_single(
+        output, torch.full((1_000_000,), rank + 1.0, device=device), async_op=True
+    )
+    gc.collect()
+    litter = torch.full((1_000_000,), -1.0, device=device)
+    dist.barrier()
+    assert_close(output, torch.tensor([1.0, 2.0]).repeat_interleave(len(litter)))
+
+
+def test_a_barrier_waits_for_the_last_rank(group, rank, tmp_path):
+    if rank == 1:
+        time.sleep(0.2)
+        (tmp_path / "arrived").touch()
+    dist.barrier()
+    assert (tmp_path / "arrived").exists()
+
+
+def test_a_wait_that_gives_up_leaves_the_work_pending(group, device, rank):
+    tensor = torch.ones(1, device=device)
+    if rank == 0:
+        work = dist.all_reduce(tensor, async_op=True)
+        with pytest.raises(dist.DistBackendError, match="still pending"):
+            work.wait(timedelta(milliseconds=50))
+        dist.send(torch.zeros(1, device=device), 1)
+        work.wait()
+    else:
+        dist.recv(torch.zeros(1, device=device), 0)
+        dist.all_reduce(tensor)
+    assert tensor.item() == 2
+
+
+def test_a_coalescing_block_gives_one_work_for_all_its_calls(group, device, rank):
+    inboxes = [torch.zeros(50_000, device=device) for _ in range(2)]
+    with dist._coalescing_manager(group, device, async_ops=True) as block:
+        for tag, inbox in enumerate(inboxes):
+            dist.isend(torch.full_like(inbox, 10 * rank + tag), 1 - rank, tag=tag)
+            dist.irecv(inbox, 1 - rank, tag=tag)
+    (work,) = block.works
+    assert len(work.get_future().wait()) == 4
+    assert [inbox.unique().item() for inbox in inboxes] == [10 - 10 * rank, 11 - 10 * rank]
+
+
+def test_threads_can_drive_groups_and_tags_of_their_own(group, device, job, rank):
+    groups = [dist.new_group(pg_options=job.options) for _ in range(3)]
+    finished = []
+
+    def drive(index):
+        for step in range(40):
+            Case(groups[index], device, (997 * step,), seed=step).start("all_reduce").verify()
+            Case(group, device, (997 * step,), seed=index).start("batch_isend_irecv").verify()
+        finished.append(index)
+
+    threads = [threading.Thread(target=drive, args=(index,)) for index in range(3)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert sorted(finished) == [0, 1, 2]
+
+
+@pytest.mark.parametrize("async_op", [False, True])
+def test_inference_tensors_and_parameters_are_accepted(group, device, async_op):
+    parameter = torch.nn.Parameter(torch.ones(3, 2, device=device).t())
+    with torch.inference_mode():
+        inferred = torch.ones(3, 2, device=device).t()
+    for tensor in (parameter, inferred):
+        if work := dist.all_reduce(tensor, async_op=async_op):
+            work.get_future().wait()
+        assert tensor.unique().tolist() == [2]
+
+
+def test_inputs_and_outputs_may_overlap(group, device, rank):
+    count = 300_000
+    mine, theirs = (torch.arange(2.0 * count, device=device) * (r + 1) for r in (rank, 1 - rank))
+    by_rank = [mine, theirs][:: 1 - 2 * rank]
+
+    tensor = mine.clone()
+    dist.all_gather_single(tensor, tensor.chunk(2)[rank])
+    assert_close(tensor, torch.cat([by_rank[r].chunk(2)[r] for r in range(2)]))
+    for start in (rank * count, 0, 7):
+        tensor = mine.clone()
+        dist.reduce_scatter_single(tensor[start : start + count], tensor)
+        assert_close(tensor[start : start + count], (mine + theirs).chunk(2)[rank])
+    tensor = mine.clone()
+    dist.all_to_all_single(tensor, tensor)
+    assert_close(tensor, torch.cat([source.chunk(2)[rank] for source in by_rank]))
