@@ -1,6 +1,6 @@
 import os
 
-pytest_plugins = ["torch_pgx.testing", "pytester"]
+pytest_plugins = ["torch_pgx.testing"]
 
 # Tests talk over loopback only.
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")

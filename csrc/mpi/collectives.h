@@ -6,7 +6,7 @@ namespace pgx::mpi {
 
 // Collectives over MPI's non-blocking sends and receives.
 //
-// MPI's own collectives cannot be cancelled at a timeout, count in int, know no half types and
+// MPI's own collectives cannot notice ranks that disagree, count in int, know no half types and
 // sum in an order of their choosing. These give the same bits as shared memory does.
 class MpiCollectives final : public Collectives {
  public:

@@ -1,6 +1,7 @@
 #include "mpi/exchange.h"
 
 #include <bit>
+#include <set>
 
 #include "core/spin.h"
 
@@ -15,13 +16,12 @@ Exchange::Exchange(const std::vector<int>& members, int tag, const Health& healt
       groupTag_(tag),
       health_(health),
       piece_(piece),
-      crowded_(crowded) {}
+      crowded_(crowded),
+      silent_(members.size()) {}
 
-// Receives are cancelled at once, so that a late peer cannot overwrite a tensor that the user has
-// put to other use.
 void Exchange::giveUp() {
-  for (size_t i = 0; i < requests_.size(); ++i) {
-    abandon(requests_[i], posted_[i].receiving);
+  for (MPI_Request& request : requests_) {
+    abandon(request);
   }
   scratch_.release();
   scratchBytes_ = 0;
@@ -47,79 +47,94 @@ void Exchange::post(int peer, Bytes data, size_t whole, bool receiving) {
   const int tag = static_cast<int>(mix(call_, whole) % kTags);
   for (size_t offset = 0; offset == 0 || offset < data.size(); offset += piece_) {
     const Bytes piece = window(data, offset, piece_);
-    const int bytes = static_cast<int>(piece.size());
-    posted_.push_back({peer, tag, bytes, receiving});
-    MPI_Request* request = &requests_.emplace_back(MPI_REQUEST_NULL);
     if (receiving) {
-      check(MPI_Irecv(piece.data(), bytes, MPI_BYTE, peer, MPI_ANY_TAG, communicator_, request),
-            "MPI_Irecv");
+      expected_.push_back({peer, tag, piece});
     } else {
-      check(MPI_Isend(piece.data(), bytes, MPI_BYTE, peer, tag, communicator_, request),
+      check(MPI_Isend(piece.data(), std::ssize(piece), MPI_BYTE, peer, tag, communicator_,
+                      track(peer)),
             "MPI_Isend");
     }
   }
 }
 
+MPI_Request* Exchange::track(int peer) {
+  ++outstanding_;
+  peers_.push_back(peer);
+  return &requests_.emplace_back(MPI_REQUEST_NULL);
+}
+
 void Exchange::complete() {
-  outstanding_ = requests_.size();
-  indices_.resize(outstanding_);
-  statuses_.resize(outstanding_);
-  const auto reaped = [this] { return reap(); };
-  while (outstanding_ > 0) {
-    if (spin(reaped, waiter_, crowded_)) {
+  const auto advanced = [this] {
+    const bool started = startArrived();
+    return reap() || started;
+  };
+  while (outstanding_ > 0 || !expected_.empty()) {
+    if (spin(advanced, waiter_, crowded_)) {
       continue;
     }
-    for (const auto start = Clock::now(); !sleepUntil(reaped);) {
+    for (const auto start = Clock::now(); !sleepUntil(advanced);) {
       health_.check();
       if (Clock::now() - start >= timeout_) {
-        std::vector<int> missing;
-        for (size_t i = 0; i < requests_.size(); ++i) {
-          if (requests_[i] != MPI_REQUEST_NULL &&
-              std::ranges::count(missing, posted_[i].peer) == 0) {
-            missing.push_back(posted_[i].peer);
-          }
-        }
-        throw timedOut(timeout_, missing);
+        throw timedOut(timeout_, missingPeers());
       }
     }
   }
   requests_.clear();
-  posted_.clear();
+  peers_.clear();
+}
+
+bool Exchange::startArrived() {
+  std::fill(silent_.begin(), silent_.end(), false);
+  return 0 < std::erase_if(expected_, [&](const Expected& next) {
+           int arrived = 0;
+           MPI_Status status;
+           if (!silent_[next.peer]) {
+             check(MPI_Iprobe(next.peer, MPI_ANY_TAG, communicator_, &arrived, &status),
+                   "MPI_Iprobe");
+           }
+           if (arrived == 0) {
+             silent_[next.peer] = true;
+             return false;
+           }
+           int bytes = 0;
+           MPI_Get_count(&status, MPI_BYTE, &bytes);
+           if (bytes != std::ssize(next.data) || status.MPI_TAG != next.tag) {
+             throw Failure(
+                 "the ranks disagree: rank " + std::to_string(next.peer) +
+                 " called another collective, or this one with another size, dtype, root or "
+                 "reduction. Every rank must call the same collectives in the same order.");
+           }
+           check(MPI_Irecv(next.data.data(), bytes, MPI_BYTE, next.peer, next.tag, communicator_,
+                           track(next.peer)),
+                 "MPI_Irecv");
+           return true;
+         });
 }
 
 bool Exchange::reap() {
+  if (outstanding_ == 0) {
+    return false;
+  }
   int count = 0;
-  const int code = MPI_Testsome(std::ssize(requests_), requests_.data(), &count, indices_.data(),
-                                statuses_.data());
-  if (code != MPI_ERR_IN_STATUS) {
-    check(code, "MPI_Testsome");
-  }
-  for (int i = 0; i < count; ++i) {
-    verify(posted_[indices_[i]], statuses_[i], code != MPI_SUCCESS);
-  }
+  indices_.resize(requests_.size());
+  check(MPI_Testsome(std::ssize(requests_), requests_.data(), &count, indices_.data(),
+                     MPI_STATUSES_IGNORE),
+        "MPI_Testsome");
   outstanding_ -= count;
   return count > 0;
 }
 
-// A status has a valid error only if the call that filled it failed.
-void Exchange::verify(const Posted& posted, const MPI_Status& status, bool failed) const {
-  int error = MPI_SUCCESS;
-  if (failed) {
-    MPI_Error_class(status.MPI_ERROR, &error);
+std::vector<int> Exchange::missingPeers() const {
+  std::set<int> missing;
+  for (const Expected& next : expected_) {
+    missing.insert(next.peer);
   }
-  if (error != MPI_SUCCESS && error != MPI_ERR_TRUNCATE) {
-    check(status.MPI_ERROR, posted.receiving ? "MPI_Irecv" : "MPI_Isend");
+  for (size_t i = 0; i < requests_.size(); ++i) {
+    if (requests_[i] != MPI_REQUEST_NULL) {
+      missing.insert(peers_[i]);
+    }
   }
-  if (!posted.receiving) {
-    return;
-  }
-  int bytes = 0;
-  MPI_Get_count(&status, MPI_BYTE, &bytes);
-  if (error != MPI_SUCCESS || bytes != posted.bytes || status.MPI_TAG != posted.tag) {
-    throw Failure("the ranks disagree: rank " + std::to_string(posted.peer) +
-                  " called another collective, or this one with another size, dtype, root or "
-                  "reduction. Every rank must call the same collectives in the same order.");
-  }
+  return {missing.begin(), missing.end()};
 }
 
 }  // namespace pgx::mpi

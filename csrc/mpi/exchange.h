@@ -7,8 +7,10 @@ namespace pgx::mpi {
 
 // Rounds of non-blocking sends and receives, from which collectives are built.
 //
-// Receives take any tag, and the tag is a hash of the call. So a rank whose peer is in another
-// collective, or has another size or dtype, finds out from the message that it needed anyway.
+// A message's tag is a hash of the call, and a receive is posted only once its message has been
+// probed and found to fit. So a rank whose peer is in another collective, or has another size or
+// dtype, finds out before any byte lands. Leaving that to MPI is not safe: Open MPI 4.1 can crash
+// on a message that is longer than its receive.
 class Exchange {
  public:
   Exchange(const std::vector<int>& members, int tag, const Health& health, size_t piece,
@@ -26,16 +28,17 @@ class Exchange {
   std::byte* scratch(size_t bytes);
 
  private:
-  struct Posted {
+  struct Expected {
     int peer;
     int tag;
-    int bytes;
-    bool receiving;
+    Bytes data;
   };
 
   void post(int peer, Bytes data, size_t whole, bool receiving);
+  bool startArrived();
   bool reap();
-  void verify(const Posted& posted, const MPI_Status& status, bool failed) const;
+  MPI_Request* track(int peer);
+  std::vector<int> missingPeers() const;
 
   Communicator communicator_;
   const int groupTag_;
@@ -50,10 +53,11 @@ class Exchange {
   Timeout timeout_{0};
   Waiter waiter_ = Waiter::Caller;
 
+  std::vector<Expected> expected_;  // not posted yet, in order
+  std::vector<bool> silent_;        // by peer: nothing has arrived in this pass
   std::vector<MPI_Request> requests_;
-  std::vector<Posted> posted_;
+  std::vector<int> peers_;  // by request
   std::vector<int> indices_;
-  std::vector<MPI_Status> statuses_;
   size_t outstanding_ = 0;
 };
 

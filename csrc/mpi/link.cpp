@@ -22,7 +22,7 @@ MpiLink::~MpiLink() {
   for (auto* transfers : {&sends_, &receives_}) {
     for (Transfer& transfer : *transfers) {
       for (MPI_Request& request : transfer.requests) {
-        abandon(request, transfers == &receives_);
+        abandon(request);
       }
       transfer.letter.release();
     }
@@ -32,7 +32,7 @@ MpiLink::~MpiLink() {
     MPI_Cancel(&inboxRequest_);
     MPI_Test(&inboxRequest_, &over, MPI_STATUS_IGNORE);
     if (over == 0) {
-      MPI_Request_free(&inboxRequest_);
+      abandon(inboxRequest_);
       inbox_.release();
     }
   }

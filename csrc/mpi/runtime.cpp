@@ -154,11 +154,8 @@ bool sleepUntil(c10::function_ref<bool()> ready) {
   return false;
 }
 
-void abandon(MPI_Request& request, bool receiving) {
+void abandon(MPI_Request& request) {
   if (request != MPI_REQUEST_NULL && !finalized()) {
-    if (receiving) {
-      MPI_Cancel(&request);
-    }
     MPI_Request_free(&request);
   }
 }

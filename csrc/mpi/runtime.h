@@ -38,7 +38,7 @@ constexpr size_t pieceFor(size_t maxPart) {
 }
 
 // Tells MPI that nobody will test `request` again. Its buffer must stay alive for good.
-void abandon(MPI_Request& request, bool receiving);
+void abandon(MPI_Request& request);
 
 class Communicator {
  public:

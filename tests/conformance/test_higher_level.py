@@ -30,7 +30,7 @@ def test_objects_of_any_size_travel(group, rank):
     if rank == 1:
         dist.send_object_list(things, dst=0)
     elif rank == 0:
-        assert dist.recv_object_list(box := [None] * size) == 1
+        assert dist.recv_object_list(box := [None] * size, src=1) == 1
         assert box == things
 
 

@@ -1,6 +1,5 @@
 """A rank's side of `run`: it sets what torchrun would, then runs the script."""
 
-import ctypes
 import json
 import os
 import runpy
@@ -16,7 +15,7 @@ from torch_pgx._mpi.rendezvous import Venue, open_venue
 
 
 def _torchrun_environment(venue: Venue, rank: int) -> dict[str, object]:
-    size = len(venue.hosts)
+    size = native().world_size()
     return {
         "RANK": rank,
         "WORLD_SIZE": size,
@@ -46,8 +45,6 @@ def main() -> None:
     os.environ.update(
         {key: str(value) for key, value in _torchrun_environment(venue, rank).items()}
     )
-    # Like torchrun's, the store must outlive rank 0's script. MPI_Finalize waits for the others.
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(venue.server))
     sys.argv = plan["argv"]
     _run_as_main(sys.argv[0], plan["module"])
 

@@ -1,6 +1,8 @@
 """init_method="mpi://": MPI gives the rank and size, and carries the address of a store."""
 
+import ctypes
 import os
+import secrets
 import socket
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,37 +17,41 @@ from torch_pgx._mpi.loader import native
 
 @dataclass(frozen=True)
 class Venue:
-    hosts: list[str]  # by rank
     address: str
     port: int
-    server: dist.TCPStore | None  # on rank 0
+
+
+_venue: Venue | None = None
 
 
 def open_venue(timeout: timedelta) -> Venue:
-    """Start MPI and a store on rank 0. Every process of the job must call this."""
+    """Start MPI, and the job's one store on rank 0. Every process of the job must call this."""
+    global _venue
     job.start(timeout)
-    mpi = native()
-    hosts = mpi.all_gather_text(socket.gethostname(), timeout)
-    server, announcement = None, ""
-    if mpi.world_rank() == 0:
-        if len(set(hosts)) == 1:
-            # A job on one host opens no port to the network.
-            with socket.create_server(("127.0.0.1", 0)) as listener:
-                address, port = listener.getsockname()
-                descriptor = listener.detach()
-        else:
-            address, port, descriptor = os.environ.get("MASTER_ADDR", hosts[0]), 0, None
-        server = dist.TCPStore(
-            address,
-            port,
-            is_master=True,
-            timeout=timeout,
-            wait_for_workers=False,
-            master_listen_fd=descriptor,
-        )
-        announcement = f"{address} {server.port}"
-    address, port = mpi.all_gather_text(announcement, timeout)[0].split()
-    return Venue(hosts, address, int(port), server)
+    if _venue is None:
+        mpi = native()
+        hosts = mpi.all_gather_text(socket.gethostname(), timeout)
+        announcement = _serve(hosts) if mpi.world_rank() == 0 else ""
+        address, port = mpi.all_gather_text(announcement, timeout)[0].split()
+        _venue = Venue(address, int(port))
+    return _venue
+
+
+def _serve(hosts: list[str]) -> str:
+    if len(set(hosts)) == 1:
+        # A job on one host opens no port to the network.
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            address, port = listener.getsockname()
+            descriptor = listener.detach()
+    else:
+        address, port, descriptor = os.environ.get("MASTER_ADDR", hosts[0]), 0, None
+    server = dist.TCPStore(
+        address, port, is_master=True, wait_for_workers=False, master_listen_fd=descriptor
+    )
+    # Never freed. Other ranks may still make groups when rank 0's script has ended, and then its
+    # process waits for them in MPI_Finalize.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(server))
+    return f"{address} {server.port}"
 
 
 def handle(
@@ -59,8 +65,8 @@ def handle(
                 f'init_method="mpi://" was given {name}={given}, but MPI says {facts[name]}. '
                 f"Leave {name} out. {job.HOW_TO_LAUNCH}"
             )
-    store = venue.server or dist.TCPStore(venue.address, venue.port, timeout=timeout)
-    # The server must not go away, with a short-lived group on rank 0, before all have connected.
-    native().all_gather_text("", timeout)
-    yield store, facts["rank"], facts["world_size"]
+    # Group names repeat after a destroy, so each default group gets keys of its own.
+    prefix = native().all_gather_text(secrets.token_hex(4), timeout)[0]
+    store = dist.TCPStore(venue.address, venue.port, timeout=timeout)
+    yield dist.PrefixStore(prefix, store), facts["rank"], facts["world_size"]
     raise RuntimeError("mpi:// gives one store for each call of init_process_group.")
