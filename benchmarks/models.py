@@ -54,7 +54,7 @@ class _Shard:
 
     def __init__(self, ranks: int) -> None:
         def weight(rows: int, columns: int) -> torch.Tensor:
-            return torch.randn(rows, columns) / HIDDEN**0.5
+            return torch.randn(rows, columns).div_(HIDDEN**0.5)
 
         self.heads = HEADS // ranks
         self.qkv, self.out = weight(3 * HIDDEN // ranks, HIDDEN), weight(HIDDEN, HIDDEN // ranks)

@@ -16,8 +16,8 @@ namespace {
 
 constexpr size_t kAhead = 16 * kCacheLine;
 
-// A loop prefetches `kAhead` in front of itself, but never past its end, where the lines may be
-// in use by another core. `warm` fetches the lines that it starts on.
+// A loop prefetches `kAhead` in front of itself, but not past the end of shared memory, where the
+// lines may be in use by another core. `warm` fetches the lines that it starts on.
 size_t ahead(size_t at, size_t bytes) {
   return std::min(at + kAhead, bytes - kCacheLine);
 }
@@ -47,6 +47,10 @@ PGX_AVX2 void copyLine(std::byte* to, const std::byte* from, size_t at, size_t n
   storeLine(to + at, load256(from + at), load256(from + at + 32));
 }
 
+PGX_AVX2 __m128i load128(const std::byte* from) {
+  return _mm_loadu_si128(reinterpret_cast<const __m128i*>(from));
+}
+
 // Each format widens 32 bytes into kVectors vectors, and narrows them again.
 //
 // This one adds in halves. A run of 256-bit floating-point arithmetic lowers the clock of some
@@ -55,9 +59,9 @@ struct Float32 {
   using Scalar = float;
   using Vector = __m128;
   static constexpr int kVectors = 2;
-  PGX_AVX2 static void widen(__m256i bits, Vector* out) {
-    out[0] = _mm_castsi128_ps(_mm256_castsi256_si128(bits));
-    out[1] = _mm_castsi128_ps(_mm256_extracti128_si256(bits, 1));
+  PGX_AVX2 static void widen(const std::byte* from, Vector* out) {
+    out[0] = _mm_castsi128_ps(load128(from));
+    out[1] = _mm_castsi128_ps(load128(from + 16));
   }
   PGX_AVX2 static __m256i narrow(const Vector* in) {
     return _mm256_set_m128i(_mm_castps_si128(in[1]), _mm_castps_si128(in[0]));
@@ -68,7 +72,9 @@ struct Float64 {
   using Scalar = double;
   using Vector = __m256d;
   static constexpr int kVectors = 1;
-  PGX_AVX2 static void widen(__m256i bits, Vector* out) { out[0] = _mm256_castsi256_pd(bits); }
+  PGX_AVX2 static void widen(const std::byte* from, Vector* out) {
+    out[0] = _mm256_castsi256_pd(load256(from));
+  }
   PGX_AVX2 static __m256i narrow(const Vector* in) { return _mm256_castpd_si256(in[0]); }
 };
 
@@ -76,9 +82,9 @@ struct Float16 {
   using Scalar = float;
   using Vector = __m256;
   static constexpr int kVectors = 2;
-  PGX_AVX2 static void widen(__m256i bits, Vector* out) {
-    out[0] = _mm256_cvtph_ps(_mm256_castsi256_si128(bits));
-    out[1] = _mm256_cvtph_ps(_mm256_extracti128_si256(bits, 1));
+  PGX_AVX2 static void widen(const std::byte* from, Vector* out) {
+    out[0] = _mm256_cvtph_ps(load128(from));
+    out[1] = _mm256_cvtph_ps(load128(from + 16));
   }
   PGX_AVX2 static __m256i narrow(const Vector* in) {
     return _mm256_set_m128i(_mm256_cvtps_ph(in[1], _MM_FROUND_TO_NEAREST_INT),
@@ -92,7 +98,8 @@ struct BFloat16 {
   using Scalar = float;
   using Vector = __m256;
   static constexpr int kVectors = 2;
-  PGX_AVX2 static void widen(__m256i bits, Vector* out) {
+  PGX_AVX2 static void widen(const std::byte* from, Vector* out) {
+    const __m256i bits = load256(from);
     out[0] = _mm256_castsi256_ps(_mm256_slli_epi32(bits, 16));
     out[1] = _mm256_castsi256_ps(_mm256_and_si256(bits, _mm256_set1_epi32(~0xffff)));
   }
@@ -111,8 +118,8 @@ struct BFloat16 {
 template <typename Format, Reduction reduction>
 PGX_AVX2 inline void loadLine(const std::byte* from, const double* factor,
                               typename Format::Vector* out) {
-  Format::widen(load256(from), out);
-  Format::widen(load256(from + 32), out + Format::kVectors);
+  Format::widen(from, out);
+  Format::widen(from + 32, out + Format::kVectors);
   if constexpr (reduction == Reduction::PremulSum) {
     for (int v = 0; v < 2 * Format::kVectors; ++v) {
       out[v] *= static_cast<typename Format::Scalar>(*factor);
@@ -206,8 +213,8 @@ PGX_AVX2 void tradeLines(std::byte* cell, std::byte* taken, const std::byte* giv
                          std::byte* ownTo, const std::byte* ownFrom, size_t bytes) {
   warm(cell, bytes);
   for (size_t at = 0; at < bytes; at += kCacheLine) {
-    const size_t next = ahead(at, bytes);
-    __builtin_prefetch(cell + next, 1);
+    const size_t next = at + kAhead;  // the tensors go on in the next step
+    __builtin_prefetch(cell + ahead(at, bytes), 1);
     __builtin_prefetch(given + next);
     __builtin_prefetch(taken + next, 1);
     const __m256i low = load256(cell + at);

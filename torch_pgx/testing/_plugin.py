@@ -25,7 +25,7 @@ class _Mark:
 
     def statuses(self, job: Job) -> dict[int, int]:
         """The ranks that must exit, and how."""
-        statuses = {}
+        statuses: dict[int, int] = {}
         for sign, wanted in ((1, self.exit_code), (-1, self.signal)):
             if isinstance(wanted, int):
                 wanted = dict.fromkeys(range(job.world_size), wanted)
