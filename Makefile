@@ -7,7 +7,7 @@ export MAX_JOBS ?= $(shell nproc)
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 CPP = $(shell find csrc benchmarks tests -name "*.cpp" -o -name "*.h")
 
-.PHONY: demo test bench lint format build mpi clean
+.PHONY: demo test bench lint format build toolchain mpi clean
 
 demo: build
 	$(BIN)/python -m torch_pgx run -n 2 examples/train_distilgpt2.py $(ARGS)
@@ -33,14 +33,20 @@ format: .venv/ready
 build: .venv/ready mpi
 	$(BIN)/python setup.py --quiet build_ext --inplace
 
-mpi:
-	@if ! { echo '#include <mpi.h>' | $${MPICC:-mpicc} -E -x c - && command -v mpiexec; } >/dev/null 2>&1; then \
-		command -v apt-get >/dev/null || { echo "Install an MPI and put mpicc and mpiexec on PATH."; exit 1; }; \
-		$(SUDO) apt-get update && \
-		$(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -y g++ libopenmpi-dev openmpi-bin; \
-	fi
+# $(call provide,CHECK,PACKAGES) installs Debian's PACKAGES unless CHECK succeeds.
+provide = if ! { $(1); } >/dev/null 2>&1; then \
+	command -v apt-get >/dev/null || { echo "Install your system's equivalent of: $(2)"; exit 1; }; \
+	$(SUDO) apt-get update && $(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -y $(2); fi
 
-.venv/ready: requirements-dev.txt
+toolchain:
+	@$(call provide,command -v c++,g++)
+	@$(call provide,$(PYTHON) -c 'import ensurepip',python3-venv)
+	@$(call provide,test -f "$$($(PYTHON) -c 'import sysconfig; print(sysconfig.get_path("include"))')/Python.h",python3-dev)
+
+mpi: toolchain
+	@$(call provide,$${MPICC:-mpicc} -E -include mpi.h -x c /dev/null && command -v mpiexec,libopenmpi-dev openmpi-bin)
+
+.venv/ready: requirements-dev.txt | toolchain
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install -r requirements-dev.txt
 	echo "$(CURDIR)" > "$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')/torch_pgx.pth"

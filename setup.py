@@ -10,6 +10,7 @@ from pathlib import Path
 from setuptools import Extension, setup
 
 try:
+    import torch
     from torch.utils.cpp_extension import BuildExtension, CppExtension, include_paths
 except ImportError:
     sys.exit(
@@ -30,6 +31,8 @@ COMPILE_FLAGS = [
     # The C interface of MPI is all that is used.
     "-DOMPI_SKIP_MPICXX",
     "-DMPICH_SKIP_MPICXX",
+    # ninja does not track system headers, so this is what rebuilds everything for another torch.
+    f"-DPGX_TORCH_VERSION={torch.__version__}",
 ]
 
 

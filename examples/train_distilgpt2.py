@@ -81,8 +81,9 @@ def train(name: str, backend: str, batches: list[torch.Tensor]) -> tuple[list[fl
 def main() -> None:
     arguments = parse_arguments()
     transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
     dist.init_process_group("pgx_mpi")
+    if dist.get_rank() != 0:
+        transformers.logging.disable_progress_bar()
     batches = load_batches(arguments)
     losses, seconds = train(arguments.model, "pgx_mpi", batches)
     # To be fair to Gloo, whose threads need more cores than a rank's own share.

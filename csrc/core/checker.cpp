@@ -87,7 +87,13 @@ const char* objection(const Signature& signature) {
   if (signature.kind == Kind::SparseAllReduce && reduction != Reduction::Sum) {
     return "A sparse tensor takes SUM only.";
   }
-  if (c10::isComplexType(static_cast<at::ScalarType>(signature.dtype)) && !linear) {
+  const auto dtype = static_cast<at::ScalarType>(signature.dtype);
+  if (signature.kind == Kind::SparseAllReduce &&
+      (c10::isFloat8Type(dtype) || c10::isBarebonesUnsignedType(dtype) ||
+       dtype == at::kComplexHalf)) {
+    return "torch has no sparse arithmetic for that dtype: convert it.";
+  }
+  if (c10::isComplexType(dtype) && !linear) {
     return "A complex tensor takes SUM, AVG or PREMUL_SUM.";
   }
   if (isFloating(signature.element)) {

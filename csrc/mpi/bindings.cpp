@@ -60,6 +60,7 @@ void bindGroup(py::module_& module) {
   bindOptions(group);
   group.def_property_readonly("uses_shared_memory", &ProcessGroupMPIX::usesSharedMemory)
       .def_property_readonly("options", &ProcessGroupMPIX::getBackendOptions)
+      .def_property_readonly("_failed", &ProcessGroupMPIX::failed)
       .def_property_readonly("_closed", &ProcessGroupMPIX::closed)
       .def("_set_default_timeout", &ProcessGroupMPIX::setTimeout)
       .def("_close", &ProcessGroupMPIX::close, WithoutGil());

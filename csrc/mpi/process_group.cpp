@@ -178,6 +178,10 @@ void ProcessGroupMPIX::setTimeout(Timeout timeout) {
   options_->timeout = timeout;
 }
 
+bool ProcessGroupMPIX::failed() const {
+  return engine_->health->failed();
+}
+
 void ProcessGroupMPIX::shutdown() {
   // Each queued collective has its own timeout.
   close(kForever, "it was destroyed.");

@@ -42,6 +42,7 @@ class ProcessGroupMPIX final : public Backend {
   void close(Timeout grace, const std::string& reason);
 
   bool usesSharedMemory() const { return usesSharedMemory_; }
+  bool failed() const;
   bool closed() const { return closed_; }
 
  private:

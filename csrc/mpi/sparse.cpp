@@ -32,7 +32,9 @@ void allReduceSparse(const Operation& operation, int rank, int size,
     return gather.output.tensors[0];
   };
 
-  const at::Tensor own = tensor.coalesce();
+  // See Note [Same bits].
+  const bool narrow = c10::isReducedFloatingType(tensor.scalar_type());
+  const at::Tensor own = (narrow ? tensor.to(at::kFloat) : tensor).coalesce();
   uint64_t shape = own.sparse_dim();
   for (const int64_t length : own.sizes()) {
     shape = mix(shape, length);

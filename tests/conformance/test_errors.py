@@ -39,6 +39,7 @@ BAD_CALLS = {
         ones(4, dtype=torch.complex64), 0, ReduceOp.MAX
     ),
     "sparse tensor takes SUM only": lambda: dist.all_reduce(ones(4).to_sparse(), ReduceOp.MAX),
+    "no sparse arithmetic": lambda: dist.all_reduce(ones(4).to_sparse().to(torch.uint32)),
     "`op` SUM is not defined for this bits8": lambda: dist.all_reduce(ones(4).view(torch.bits8)),
     "`tensor` is written to": lambda: dist.all_reduce(ones(1).expand(4)),
     "`tensor` has no memory": lambda: dist.all_reduce(freed()),

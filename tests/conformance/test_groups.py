@@ -12,14 +12,9 @@ from tests.conformance.operations import OPERATIONS, Case
 pytestmark = pytest.mark.ranks(*jobs.both(3), backend=None)
 
 
-def init(job, backend="pgx_mpi", **arguments):
+def init(job, backend="pgx_mpi"):
     method = "mpi://" if job.launcher == "mpirun" else None
-    if backend == "pgx_mpi":
-        arguments["pg_options"] = job.options
-    else:
-        # Gloo would read the addresses that an earlier group of its name left in a shared store.
-        method = method or arguments.pop("init_method")
-    dist.init_process_group(backend, **{**arguments, "init_method": method})
+    dist.init_process_group(backend, method, pg_options=job.options)
 
 
 def check_everything(group, device):
@@ -65,8 +60,8 @@ def test_members_alone_can_make_a_group(device, job, rank):
         check_everything(group, device)
 
 
-def test_a_subgroup_lives_under_a_gloo_default_group(device, job, rank, tmp_path):
-    init(job, "gloo", init_method=f"file://{tmp_path}/store", rank=rank, world_size=3)
+def test_a_subgroup_lives_under_a_gloo_default_group(device, job, rank):
+    init(job, "gloo")
     group = dist.new_group([1, 2], backend="pgx_mpi", pg_options=job.options)
     if rank != 0:
         check_everything(group, device)

@@ -83,6 +83,39 @@ def test_cannot_start():
     note("skipped")
 
 
+async def test_is_async():
+    note("skipped")
+
+
+def test_patches(monkeypatch):
+    monkeypatch.setenv("PATCHED", "yes")
+
+
+def test_destroys():
+    assert "PATCHED" not in os.environ
+    dist.destroy_process_group()
+
+
+def test_after_the_destroy():
+    dist.barrier()
+
+
+dist.Backend.register_backend("own", dist.ProcessGroupGloo, devices=["cpu"])
+
+
+@pytest.mark.ranks(2, backend="own")
+def test_own_backend():
+    dist.barrier()
+
+
+@pytest.mark.ranks(2, backend=None)
+@pytest.mark.parametrize("attempt", range(2))
+def test_own_group(rank, attempt):
+    time.sleep(0.3 * rank)
+    dist.init_process_group("gloo")
+    dist.barrier()
+
+
 def test_waits_to_be_killed():
     note("child", subprocess.Popen(["sleep", "1000"]).pid)
     note("waiting")

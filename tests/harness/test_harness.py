@@ -111,6 +111,23 @@ def test_skips_show_as_skips_and_a_bad_job_as_a_failure(session):
     assert pids(session.notes, "skipped") == []
 
 
+def test_a_test_that_cannot_run_on_ranks_is_refused(session):
+    assert "needs a plain test" in session.outcomes["test_is_async[n2]"][1]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "test_destroys[n2]",
+        "test_after_the_destroy[n2]",
+        "test_own_backend[own-n2]",
+        "test_own_group[ranks-n2-1]",
+    ],
+)
+def test_a_test_may_patch_destroy_or_bring_its_own_backend(session, name):
+    assert session.outcomes[name] == ("passed", "")
+
+
 def test_no_process_is_left_behind(session):
     assert len(pids(session.notes, "child")) == 2
     assert eventually(lambda: not any(map(alive, pids(session.notes))))

@@ -168,11 +168,11 @@ class TestUnderMpirun:
     [
         ({}, "a launcher that set WORLD_SIZE started 2"),
         ({"SLURM_STEP_NUM_TASKS": "2"}, "srun started 2"),
+        ({"PMI_SIZE": "2"}, "a PMI launcher"),
     ],
 )
-def test_a_launcher_that_mpi_cannot_join_is_named(variables, words):
-    os.environ.update(variables)
-    with pytest.raises(dist.DistBackendError, match=f"{words} processes.*--mpi=pmix"):
+def test_a_launcher_that_mpi_cannot_join_is_named(monkeypatch, variables, words):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(dist.DistBackendError, match=f"{words}.* processes.*--mpi=pmix"):
         dist.init_process_group("pgx_mpi", init_method="mpi://")
-    for name in variables:
-        del os.environ[name]

@@ -54,7 +54,24 @@ def test_reductions_give_the_bits_of_rank_order(group, rank, dtype, reduction):
         )
         inputs[:, ::5] = special[torch.randint(5, inputs[:, ::5].shape)]
         dist.all_reduce(tensor := inputs[rank].clone(), reduce_op(reduction, rank))
-        assert_close(tensor, reduced(list(inputs), reduction), exact=True)
+        assert_close(tensor, expected := reduced(list(inputs), reduction), exact=True)
+        dist.reduce(tensor := inputs[rank].clone(), 1, reduce_op(reduction, rank))
+        assert_close(tensor, expected if rank == 1 else inputs[rank], exact=True)
+        parts, own = (
+            inputs[rank].tensor_split(group.size()),
+            expected.tensor_split(group.size())[rank],
+        )
+        dist.reduce_scatter(
+            tensor := torch.empty_like(own), list(parts), reduce_op(reduction, rank)
+        )
+        assert_close(tensor, own, exact=True)
+
+
+@pytest.mark.ranks(3)
+def test_a_sparse_sum_rounds_once(rank):
+    tensor = torch.tensor([256 if rank == 0 else 1], dtype=torch.bfloat16).to_sparse()
+    dist.all_reduce(tensor)
+    assert tensor.to_dense().tolist() == [258]
 
 
 @pytest.mark.ranks(2)

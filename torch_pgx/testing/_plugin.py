@@ -1,6 +1,9 @@
 """The pytest hooks: they turn the `ranks` mark into calls on a pool of ranks."""
 
+import inspect
 import signal
+import sys
+import unittest
 import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -11,7 +14,7 @@ import pytest
 
 from torch_pgx.testing._job import Job, obstacle
 from torch_pgx.testing._pool import Pool, StartError
-from torch_pgx.testing._protocol import Call, Outcome
+from torch_pgx.testing._protocol import Call, Outcome, Setup
 
 _RANK_FIXTURES = ("group", "device", "rank")
 
@@ -76,6 +79,22 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     metafunc.parametrize("_pgx_job", cases, indirect=True)
 
 
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    """Refuse the tests that would pass without having run on the ranks."""
+    if (mark := _mark_of(item)) is None or not isinstance(item, pytest.Function):
+        return
+    if inspect.iscoroutinefunction(item.function) or isinstance(item.instance, unittest.TestCase):
+        pytest.fail(
+            "pytest.mark.ranks needs a plain test: not async, and not in a unittest.TestCase.",
+            pytrace=False,
+        )
+    if not hasattr(item, "callspec") or item.callspec.params.get("_pgx_job") not in mark.jobs:
+        pytest.fail(
+            "pytest.mark.ranks goes on a function, class or module, not on a parameter.",
+            pytrace=False,
+        )
+
+
 @pytest.fixture(scope="module")
 def _pgx_pools() -> Iterator[list[Pool]]:
     pools: list[Pool] = []
@@ -116,7 +135,9 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
     pool = next((pool for pool in pools if pool.job == job), None)
     if pool is None:
         try:
-            pools.append(pool := Pool(job))
+            pools.append(
+                pool := Pool(Setup(job, sys.path, str(pyfuncitem.path), pyfuncitem.module.__name__))
+            )
         except StartError as error:
             pytest.fail(f"The ranks of {job} did not start.\n{error}", pytrace=False)
 
@@ -127,8 +148,8 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
         for name, text in pool.output().items():
             pyfuncitem.add_report_section("call", f"output of rank {name}", text)
         # After anything else, the ranks may be out of step.
-        kinds = [outcome.kind for outcome in outcomes.values()]
-        reusable = kinds == ["passed"] * job.world_size
+        fit = [outcome.kind == "passed" and not outcome.spent for outcome in outcomes.values()]
+        reusable = fit == [True] * job.world_size
         _judge(pool, outcomes, statuses, mark.timeout)
     finally:
         if not reusable:
@@ -142,6 +163,7 @@ def _describe(item: pytest.Function) -> Call:
     arguments = {name: item.funcargs[name] for name in names if name not in _RANK_FIXTURES}
     # A parameter or fixture of the user's own may have one of those names.
     arguments |= {name: item.funcargs[name] for name in names if item.funcargs[name] is not None}
+    arguments.pop("monkeypatch", None)  # each rank has its own
     try:
         pickled = cloudpickle.dumps(arguments)
     except Exception as error:
@@ -151,8 +173,6 @@ def _describe(item: pytest.Function) -> Call:
             pytrace=False,
         )
     return Call(
-        file=str(item.path),
-        module=item.module.__name__,
         classes=[node.name for node in item.listchain() if isinstance(node, pytest.Class)],
         function=item.originalname,
         arguments=pickled,

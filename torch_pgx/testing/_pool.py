@@ -18,7 +18,6 @@ import torch.distributed as dist
 
 from torch_pgx._launch.mpirun import mpirun
 from torch_pgx.testing import _rank
-from torch_pgx.testing._job import Job
 from torch_pgx.testing._protocol import Call, Outcome, Setup
 
 _START_SECONDS = 300
@@ -31,8 +30,8 @@ class StartError(Exception):
 
 
 class Pool:
-    def __init__(self, job: Job) -> None:
-        self.job = job
+    def __init__(self, setup: Setup) -> None:
+        self.job = setup.job
         self._resources = contextlib.ExitStack()
         self._folder = Path(
             self._resources.enter_context(tempfile.TemporaryDirectory(prefix="pgx"))
@@ -43,13 +42,15 @@ class Pool:
         self._pids: dict[int, int] = {}
         self._read: dict[Path, int] = {}
         try:
-            self._start()
+            self._start(setup)
         except BaseException:
             self.kill()
             raise
 
     def run(self, call: Call, timeout: float, *, patient: bool) -> dict[int, Outcome]:
         """The outcomes by rank. A rank that is missing did not finish."""
+        if self.job.backend is None:
+            self._open_store()  # Gloo would read the addresses that the last test left
         self._send(call)
         return self._collect(timeout, patient=patient)
 
@@ -103,17 +104,9 @@ class Pool:
                 self._mpirun.wait()
         self._resources.close()
 
-    def _start(self) -> None:
+    def _start(self, setup: Setup) -> None:
         calls, lifeline = self._listen("calls"), self._listen("lifeline")
-        with socket.create_server(("127.0.0.1", 0)) as server:
-            port = server.getsockname()[1]
-            self._store = dist.TCPStore(
-                "127.0.0.1",
-                port,
-                is_master=True,
-                wait_for_workers=False,
-                master_listen_fd=server.detach(),
-            )
+        self._open_store()
         self._resources.callback(delattr, self, "_store")
         self._launch()
         deadline = time.monotonic() + _START_SECONDS
@@ -125,11 +118,22 @@ class Pool:
                 self._connections[rank], self._pids[rank] = connection, pid
             elif self._any_exited() or time.monotonic() > deadline:
                 raise StartError("\n".join(self.output().values()))
-        self._send(Setup(self.job, port, sys.path))
+        self._send(setup)
         outcomes = self._collect(_START_SECONDS, patient=False)
         if [outcome.kind for outcome in outcomes.values()] != ["passed"] * self.job.world_size:
             texts = [f"rank {rank}: {o.text}" for rank, o in outcomes.items() if o.text]
             raise StartError("\n".join([*texts, *self.output().values()]))
+
+    def _open_store(self) -> None:
+        with socket.create_server(("127.0.0.1", 0)) as server:
+            address, port = server.getsockname()
+            self._store = dist.TCPStore(
+                address,
+                port,
+                is_master=True,
+                wait_for_workers=False,
+                master_listen_fd=server.detach(),
+            )
 
     def _listen(self, name: str) -> socket.socket:
         listener = self._resources.enter_context(socket.socket(socket.AF_UNIX))
@@ -163,7 +167,7 @@ class Pool:
         return any(process.exitcode is not None for process in self._forks)
 
     def _send(self, message: Setup | Call | None) -> None:
-        data = cloudpickle.dumps(message)
+        data = cloudpickle.dumps((str(self._store.port), message))
         for connection in self._connections.values():
             with contextlib.suppress(OSError):  # a dead rank shows in _collect
                 connection.send_bytes(data)

@@ -9,14 +9,13 @@ from torch_pgx.testing._job import Job
 @dataclass(frozen=True)
 class Setup:
     job: Job
-    port: int  # of the store
     path: list[str]
+    file: str
+    module: str
 
 
 @dataclass(frozen=True)
 class Call:
-    file: str
-    module: str
     classes: list[str]  # outermost first
     function: str
     arguments: bytes  # pickled apart, since they may need the module
@@ -29,3 +28,4 @@ class Outcome:
     kind: Literal["passed", "failed", "skipped", "xfailed", "exited"]
     text: str = ""
     status: int | None = None  # of an exit, if known; negative for a signal
+    spent: bool = False  # the default group cannot serve another test

@@ -5,6 +5,7 @@ import faulthandler
 import fcntl
 import functools
 import importlib.util
+import multiprocessing
 import os
 import pickle
 import random
@@ -13,6 +14,7 @@ import socket
 import sys
 import traceback
 from collections.abc import Callable
+from dataclasses import replace
 from multiprocessing.connection import Client
 from pathlib import Path
 from types import ModuleType
@@ -31,12 +33,22 @@ def serve(folder: str, rank: int) -> None:
     _die_with_pytest(f"{folder}/lifeline")
     with Client(f"{folder}/calls") as pytest_process:
         pytest_process.send((rank, os.getpid()))
-        setup: Setup = pytest_process.recv()
+        os.environ["MASTER_PORT"], setup = pytest_process.recv()
         pytest_process.send(_attempt(functools.partial(_join, setup, rank)))
-        while (call := pytest_process.recv()) is not None:
-            pytest_process.send(_attempt(functools.partial(_run, call, setup.job, rank)))
+        default_group = dist.group.WORLD
+        while (message := pytest_process.recv())[1] is not None:
+            os.environ["MASTER_PORT"], call = message
+            outcome = _attempt(functools.partial(_run, call, setup, rank))
+            pytest_process.send(replace(outcome, spent=_is_spent(default_group)))
         if dist.is_initialized():
             dist.destroy_process_group()
+
+
+def _is_spent(group: dist.ProcessGroup | None) -> bool:
+    if group is None or group is not dist.group.WORLD:
+        return group is not dist.group.WORLD
+    backends = [group._get_backend(device) for device in group._device_types]
+    return any(getattr(backend, "_failed", False) for backend in backends)
 
 
 def _log_to(path: Path) -> None:
@@ -87,10 +99,11 @@ def _join(setup: Setup, rank: int) -> None:
         WORLD_SIZE=str(job.world_size),
         LOCAL_WORLD_SIZE=str(job.world_size),
         MASTER_ADDR="127.0.0.1",
-        MASTER_PORT=str(setup.port),
         TORCHELASTIC_USE_AGENT_STORE="True",
     )
     torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // job.world_size))
+    multiprocessing.set_start_method(None, force=True)  # not the fork server that made this rank
+    _load(setup.module, setup.file)  # which may register the backend
     if job.device != "cpu":
         torch.accelerator.set_device_index(_device(job, rank))
     if job.backend is not None:
@@ -116,17 +129,25 @@ def _load(name: str, file: str) -> ModuleType:
     return module
 
 
-def _run(call: Call, job: Job, rank: int) -> None:
-    owner: object = _load(call.module, call.file)
+def _run(call: Call, setup: Setup, rank: int) -> None:
+    job = setup.job
+    owner: object = _load(setup.module, setup.file)
     for name in call.classes:
         owner = getattr(owner, name)()
-    own = {"group": dist.group.WORLD, "device": _device(job, rank), "rank": rank}
+    patches = pytest.MonkeyPatch()
+    own = {
+        "group": dist.group.WORLD,
+        "device": _device(job, rank),
+        "rank": rank,
+        "monkeypatch": patches,
+    }
     arguments = pickle.loads(call.arguments) | {name: own[name] for name in call.fixtures}
     random.seed(call.seed)
     torch.manual_seed(call.seed)
     if "numpy" in sys.modules:
         sys.modules["numpy"].random.seed(call.seed)
     getattr(owner, call.function)(**arguments)
+    patches.undo()
     if job.backend is None and dist.is_initialized():
         dist.destroy_process_group()
 
