@@ -52,6 +52,7 @@ def thresholds(job):
     if job.launcher == "fork":
         layout = native().layout(size, cap)
         sizes = [layout[key] for key in ("one_shot", "eager", "packet", "part", "slot", "ring")]
+        sizes += [32 * layout["slot"]] if cap else []  # where a broadcast reaches full steps
         return sorted({64, *sizes, size * layout["part"], 2 * layout["slot"]})
     part = cap or 512 * 1024
     sizes = [4000, min(part, 65536 // size), part, size * part]

@@ -35,8 +35,8 @@ struct Ring {
   std::byte* data() { return reinterpret_cast<std::byte*>(this + 1); }
 };
 
-// Sizes that follow from the number of ranks. A rank's region stays under 4 MiB however many
-// there are, so the pieces shrink as the group grows.
+// Sizes that follow from the number of ranks. The pieces shrink as the group grows, to keep a
+// rank's region under 4 MiB.
 struct Layout {
   // `maxPart` caps the pieces, so that tests can cross every boundary with small tensors. Zero
   // leaves them as tuned.
