@@ -34,6 +34,16 @@ def test_objects_of_any_size_travel(group, rank):
         assert box == things
 
 
+@pytest.mark.parametrize("dtype", [torch.bits8, torch.bits16, torch.float4_e2m1fn_x2], ids=str)
+@pytest.mark.parametrize("stride", [1, 2])
+def test_dtypes_without_arithmetic_can_be_moved(group, device, rank, dtype, stride):
+    inputs = torch.randint(256, (group.size(), 400), dtype=torch.uint8, device=device)
+    gathered = torch.zeros((group.size(), 400 // stride), dtype=torch.uint8, device=device)
+    dist.all_gather_single(gathered.view(dtype), inputs[rank].view(dtype)[::stride])
+    elements = inputs.view(group.size(), -1, dtype.itemsize)
+    assert_close(gathered, elements[:, ::stride].flatten(1))
+
+
 def functional_calls(x, group):
     size = group.size()
     return [
