@@ -56,7 +56,6 @@ WorkPtr Backend::broadcast(Tensors& tensors, const c10d::BroadcastOptions& opts)
   Checker call = add(request, Kind::Broadcast);
   call.root(opts.rootRank, "src");
   call.output(call.only(tensors, "tensor"), "tensor");
-  call.finish();
   return submit(request, opts);
 }
 
@@ -96,7 +95,6 @@ WorkPtr Backend::reduce(Tensors& tensors, const c10d::ReduceOptions& opts) {
   call.root(opts.rootRank, "dst");
   call.output(call.only(tensors, "tensor"), "tensor");
   call.reduction(opts.reduceOp);
-  call.finish();
   return submit(request, opts);
 }
 
@@ -106,7 +104,7 @@ WorkPtr Backend::allgather(TensorLists& outputs, Tensors& inputs,
   Checker call = add(request, Kind::AllGather);
   call.input(call.only(inputs, "tensor"), "tensor");
   call.outputs(call.only(outputs, "tensor_list"), "tensor_list");
-  call.finish();
+  call.requireSidesFit();
   return submit(request, opts);
 }
 
@@ -116,7 +114,7 @@ void Backend::addAllGather(Request& request, const at::Tensor& output,
   call.input(input, "input_tensor");
   call.output(output, "output_tensor");
   call.cutOutput();
-  call.finish();
+  call.requireSidesFit();
 }
 
 WorkPtr Backend::_allgather_base(at::Tensor& output, at::Tensor& input,
@@ -142,7 +140,7 @@ WorkPtr Backend::allgather_coalesced(TensorLists& outputs, Tensors& inputs,
     }
     call.input(inputs[i], "input_tensor_list");
     call.outputs(column, "output_tensor_lists");
-    call.finish();
+    call.requireSidesFit();
   }
   return submit(request, opts);
 }
@@ -167,7 +165,7 @@ WorkPtr Backend::gather(TensorLists& outputs, Tensors& inputs, const c10d::Gathe
   } else {
     call.require(outputs.empty() || outputs[0].empty(), "only rank `dst` may pass `gather_list`.");
   }
-  call.finish();
+  call.requireSidesFit();
   return submit(request, opts);
 }
 
@@ -181,7 +179,7 @@ WorkPtr Backend::scatter(Tensors& outputs, TensorLists& inputs, const c10d::Scat
   } else {
     call.require(inputs.empty() || inputs[0].empty(), "only rank `src` may pass `scatter_list`.");
   }
-  call.finish();
+  call.requireSidesFit();
   return submit(request, opts);
 }
 
@@ -192,7 +190,7 @@ WorkPtr Backend::reduce_scatter(Tensors& outputs, TensorLists& inputs,
   call.output(call.only(outputs, "output"), "output");
   call.inputs(call.only(inputs, "input_list"), "input_list");
   call.reduction(opts.reduceOp);
-  call.finish();
+  call.requireSidesFit();
   return submit(request, opts);
 }
 
@@ -203,7 +201,7 @@ void Backend::addReduceScatter(Request& request, const at::Tensor& output, const
   call.input(input, "input");
   call.cutInput();
   call.reduction(op);
-  call.finish();
+  call.requireSidesFit();
 }
 
 WorkPtr Backend::_reduce_scatter_base(at::Tensor& output, at::Tensor& input,
@@ -232,7 +230,7 @@ WorkPtr Backend::alltoall_base(at::Tensor& output, at::Tensor& input,
   call.output(output, "output");
   call.cutInput(inputRows);
   call.cutOutput(outputRows);
-  call.finish();
+  call.requireSidesFit();
   return submit(request, opts);
 }
 
@@ -241,7 +239,7 @@ WorkPtr Backend::alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAl
   Checker call = add(request, Kind::AllToAll);
   call.inputs(inputs, "input_tensor_list");
   call.outputs(outputs, "output_tensor_list");
-  call.finish();
+  call.requireSidesFit();
   return submit(request, opts);
 }
 

@@ -274,7 +274,7 @@ int64_t Checker::ownCount(const Side& side) const {
   return side.counts.empty() ? side.tensors[0].numel() / size_ : side.counts[rank_];
 }
 
-void Checker::finish() const {
+void Checker::requireSidesFit() const {
   if (!operation_.input.tensors.empty() && !operation_.output.tensors.empty()) {
     const int64_t given = ownCount(operation_.input);
     const int64_t expected = ownCount(operation_.output);

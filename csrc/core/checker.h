@@ -44,8 +44,8 @@ class Checker {
   void cutOutput(const std::vector<int64_t>& rows = {}) { cut(operation_.output, rows, "output"); }
   void reduction(const c10d::ReduceOp& op);
 
-  // Checks that the sides fit each other.
-  void finish() const;
+  // The last check of an operation that has both inputs and outputs.
+  void requireSidesFit() const;
 
  private:
   // Out of line, because the size of the hot path shows in the time of a small collective.

@@ -16,6 +16,7 @@ using Bytes = std::span<std::byte>;
 // A clock's nanoseconds overflow after 292 years, and people do ask for timedelta.max.
 constexpr Timeout kForever = std::chrono::years(100);
 
+constexpr size_t KiB = 1024;
 constexpr size_t kCacheLine = 64;
 
 enum class Kind : uint8_t {

@@ -7,7 +7,6 @@
 namespace pgx::mpi {
 namespace {
 
-constexpr size_t KiB = 1024;
 constexpr size_t kScratchBudget = 8192 * KiB;
 constexpr size_t kOneShotBudget = 64 * KiB;
 

@@ -12,7 +12,6 @@
 namespace pgx::shm {
 namespace {
 
-constexpr size_t KiB = 1024;
 // For all of a rank's cells, and again for all of its rings.
 constexpr size_t kBudget = 1536 * KiB;
 // The cells and the tensor data that passes through them should stay in one core's L2 cache.

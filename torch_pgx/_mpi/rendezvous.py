@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from torch_pgx._mpi import job
 from torch_pgx._mpi.loader import native
+from torch_pgx._store import loopback_store
 
 
 @dataclass(frozen=True)
@@ -39,19 +40,14 @@ def open_venue(timeout: timedelta) -> Venue:
 
 def _serve(hosts: list[str]) -> str:
     if len(set(hosts)) == 1:
-        # A job on one host opens no port to the network.
-        with socket.create_server(("127.0.0.1", 0)) as listener:
-            address, port = listener.getsockname()
-            descriptor = listener.detach()
+        server = loopback_store()
     else:
-        address, port, descriptor = os.environ.get("MASTER_ADDR", hosts[0]), 0, None
-    server = dist.TCPStore(
-        address, port, is_master=True, wait_for_workers=False, master_listen_fd=descriptor
-    )
+        address = os.environ.get("MASTER_ADDR", hosts[0])
+        server = dist.TCPStore(address, 0, is_master=True, wait_for_workers=False)
     # Never freed. Other ranks may still make groups when rank 0's script has ended, and then its
     # process waits for them in MPI_Finalize.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(server))
-    return f"{address} {server.port}"
+    return f"{server.host} {server.port}"
 
 
 def handle(

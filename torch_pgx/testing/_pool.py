@@ -14,9 +14,9 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 import cloudpickle
-import torch.distributed as dist
 
 from torch_pgx._launch.mpirun import mpirun
+from torch_pgx._store import loopback_store
 from torch_pgx.testing import _rank
 from torch_pgx.testing._protocol import Call, Outcome, Setup
 
@@ -50,7 +50,8 @@ class Pool:
     def run(self, call: Call, timeout: float, *, patient: bool) -> dict[int, Outcome]:
         """The outcomes by rank. A rank that is missing did not finish."""
         if self.job.backend is None:
-            self._open_store()  # Gloo would read the addresses that the last test left
+            # Gloo would read the addresses that the last test left.
+            self._store = loopback_store()
         self._send(call)
         return self._collect(timeout, patient=patient)
 
@@ -106,7 +107,7 @@ class Pool:
 
     def _start(self, setup: Setup) -> None:
         calls, lifeline = self._listen("calls"), self._listen("lifeline")
-        self._open_store()
+        self._store = loopback_store()
         self._resources.callback(delattr, self, "_store")
         self._launch()
         deadline = time.monotonic() + _START_SECONDS
@@ -123,17 +124,6 @@ class Pool:
         if [outcome.kind for outcome in outcomes.values()] != ["passed"] * self.job.world_size:
             texts = [f"rank {rank}: {o.text}" for rank, o in outcomes.items() if o.text]
             raise StartError("\n".join([*texts, *self.output().values()]))
-
-    def _open_store(self) -> None:
-        with socket.create_server(("127.0.0.1", 0)) as server:
-            address, port = server.getsockname()
-            self._store = dist.TCPStore(
-                address,
-                port,
-                is_master=True,
-                wait_for_workers=False,
-                master_listen_fd=server.detach(),
-            )
 
     def _listen(self, name: str) -> socket.socket:
         listener = self._resources.enter_context(socket.socket(socket.AF_UNIX))

@@ -45,8 +45,10 @@ def serve(folder: str, rank: int) -> None:
 
 
 def _is_spent(group: dist.ProcessGroup | None) -> bool:
-    if group is None or group is not dist.group.WORLD:
-        return group is not dist.group.WORLD
+    if group is not dist.group.WORLD:
+        return True
+    if group is None:
+        return False
     backends = [group._get_backend(device) for device in group._device_types]
     return any(getattr(backend, "_failed", False) for backend in backends)
 
