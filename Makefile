@@ -1,5 +1,8 @@
-# Every target sets up what it needs: .venv, torch, an MPI and the build.
+# Every target sets up what it needs: .venv, torch, an MPI and the build. Those for a GPU install
+# nothing, and use the torch that $(PYTHON) has.
 PYTHON ?= python3
+# Found before .venv goes on PATH.
+OWN_PYTHON := $(shell command -v $(PYTHON))
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 export MAX_JOBS ?= $(shell nproc)
@@ -7,7 +10,7 @@ export MAX_JOBS ?= $(shell nproc)
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 CPP = $(shell find csrc benchmarks tests -name "*.cpp" -o -name "*.h")
 
-.PHONY: demo test bench lint format build toolchain mpi clean
+.PHONY: demo test test-gpu bench bench-doubles bench-gpu build-gpu lint format build toolchain mpi clean
 
 demo: build
 	$(BIN)/python -m torch_pgx run -n 2 examples/train_distilgpt2.py $(ARGS)
@@ -17,6 +20,19 @@ test: build
 
 bench: build
 	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-doubles: build
+	$(BIN)/python -m tests.doubles -m benchmarks.nccl --ranks 1 $(ARGS)
+
+test-gpu: build-gpu
+	PGX_TEST_DEVICE=cuda $(OWN_PYTHON) -m pytest tests/conformance tests/nccl -k cuda $(ARGS)
+
+bench-gpu: build-gpu
+	$(OWN_PYTHON) -m benchmarks.nccl $(ARGS)
+
+build-gpu:
+	$(OWN_PYTHON) setup.py --quiet build_ext --inplace
+	$(OWN_PYTHON) -c 'from torch_pgx._nccl import library as l; l.load(); l.require_device_type()'
 
 lint: .venv/ready
 	$(BIN)/ruff check .
@@ -53,4 +69,4 @@ mpi: toolchain
 	touch $@
 
 clean:
-	rm -rf build torch_pgx/_mpi/*.so
+	rm -rf build torch_pgx/*/*.so

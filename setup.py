@@ -1,6 +1,8 @@
 """Builds the C++ backends against the torch that is installed."""
 
+import importlib.util
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -55,24 +57,57 @@ def mpi_flags() -> list[str] | None:
     return flags if shown.returncode == 0 and probe.returncode == 0 else None
 
 
-def extensions() -> list[Extension]:
-    flags = mpi_flags()
-    if flags is None:
-        print("torch-pgx: no MPI found (mpicc and mpi.h), so pgx_mpi is left out.", file=sys.stderr)
-        return []
-    includes = [flag[2:] for flag in flags if flag.startswith("-I")] + include_paths()
-    libraries = [flag[2:] for flag in flags if flag.startswith("-L")]
+def nccl_flags() -> list[str] | None:
+    """The flags for nccl.h, which comes with every CUDA build of torch. None if there is none."""
+    if named := os.environ.get("NCCL_INCLUDE_DIR"):
+        folders = [Path(named)]
+    else:
+        packages = importlib.util.find_spec("nvidia")
+        roots = (packages and packages.submodule_search_locations) or []
+        folders = [*(Path(root, "nccl", "include") for root in roots), Path("/usr/include")]
+    header = next((folder / "nccl.h" for folder in folders if (folder / "nccl.h").is_file()), None)
+    text = header.read_text() if header else ""
+    version = re.search(r"#define NCCL_VERSION_CODE (\d+)", text)
+    body = re.search(r"struct ncclConfig_v\d+ \{(.*?)\} ncclConfig_t;", text, re.S)
+    if header is None or version is None or body is None or int(version[1]) < 22800:
+        return None
+    members = re.findall(r"^\s*(?:int\s|const char\s*\*)\s*(\w+);", body[1], re.M)
     return [
-        CppExtension(
-            "torch_pgx._mpi._native",
-            sources=files("*.cpp", "core", "shm", "mpi"),
-            depends=files("*.h", "core", "shm", "mpi"),
-            include_dirs=[str(ROOT / "csrc")],
-            extra_compile_args=COMPILE_FLAGS + [f"-isystem{path}" for path in includes],
-            extra_link_args=[flag for flag in flags if not flag.startswith("-I")],
-            runtime_library_dirs=libraries,
-        )
+        "-DPGX_NCCL_MEMBERS=" + " ".join(f"X({member})" for member in members),
+        f"-DPGX_NCCL_VERSION={version[1]}",  # rebuilds everything for another header
+        f"-isystem{ROOT / 'csrc' / 'nccl' / 'cuda_types'}",
+        f"-isystem{header.parent}",
     ]
+
+
+def extensions() -> list[Extension]:
+    mpi, nccl = mpi_flags(), nccl_flags()
+    includes = [flag[2:] for flag in mpi or [] if flag.startswith("-I")] + include_paths()
+    # Equal for all backends, so that ninja compiles `core` once.
+    flags = COMPILE_FLAGS + (nccl or []) + [f"-isystem{path}" for path in includes]
+
+    def extension(name: str, folders: list[str], link: list[str]) -> Extension:
+        built: Extension = CppExtension(
+            f"torch_pgx._{name}._native",
+            sources=files("*.cpp", "core", *folders),
+            depends=files("*.h", "core", *folders),
+            include_dirs=[str(ROOT / "csrc")],
+            extra_compile_args=flags,
+            extra_link_args=link,
+            runtime_library_dirs=[flag[2:] for flag in link if flag.startswith("-L")],
+        )
+        return built
+
+    found = []
+    if mpi is None:
+        print("torch-pgx: no MPI found (mpicc and mpi.h), so pgx_mpi is left out.", file=sys.stderr)
+    else:
+        found.append(extension("mpi", ["shm", "mpi"], [f for f in mpi if not f.startswith("-I")]))
+    if nccl is None:
+        print("torch-pgx: no nccl.h of 2.28 or later, so pgx_nccl is left out.", file=sys.stderr)
+    else:
+        found.append(extension("nccl", ["nccl"], ["-ldl", "-lrt"]))
+    return found
 
 
 setup(ext_modules=extensions(), cmdclass={"build_ext": BuildExtension})

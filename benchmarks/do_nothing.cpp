@@ -22,7 +22,7 @@ class Done final : public c10d::Work {
   Tensors tensors_;
 };
 
-// Like pgx_mpi, it makes no handle for a synchronous call.
+// Like the real ones, it makes no handle for a synchronous call.
 WorkPtr done(bool async, const Tensors& tensors = {}) {
   return async ? WorkPtr(c10::make_intrusive<Done>(tensors)) : WorkPtr();
 }

@@ -1,14 +1,21 @@
 """The jobs that the suite runs on. A new backend joins the conformance suite by adding to them."""
 
+import os
+
 import torch
 import torch.distributed as dist
 
 import torch_pgx
+from tests import doubles
 from torch_pgx._mpi.loader import native
 from torch_pgx.testing import Job
 
 # Small enough that tensors of a few kilobytes cross every boundary of the algorithms.
 TINY_PART = 256
+
+# `make test-gpu` sets this. Otherwise the same tests run on the doubles.
+ON_GPU = os.environ.get("PGX_TEST_DEVICE") == "cuda"
+ACCELERATOR = "cuda" if ON_GPU else "sim"
 
 
 def _options(**fields):
@@ -40,13 +47,57 @@ def both(*sizes):
     return shm(*sizes) + mpi(*sizes)
 
 
-FULL = both(1, 2, 3, 4)
+def _prepare_accelerator():
+    log = os.path.join(os.environ["PGX_TEST_LOGS"], f"{os.getpid()}.log")
+    os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_SUBSYS="ALL", NCCL_DEBUG_FILE=log)
+    if not ON_GPU:
+        doubles.install()
+    elif torch.cuda.device_count() < int(os.environ["WORLD_SIZE"]):
+        # NCCL refuses two ranks on one GPU, unless it takes them for different hosts.
+        os.environ.update(NCCL_HOSTID=f"pgx-rank-{os.environ['RANK']}", NCCL_NET="Socket")
+
+
+def accelerated(*sizes, backend, name="", **fields):
+    fields.update(device=ACCELERATOR, prepare=_prepare_accelerator, name=name)
+    return [Job(size, backend, **fields) for size in sizes]
+
+
+def nccl(*sizes, name="nccl", backend="pgx_nccl", **fields):
+    return accelerated(*sizes, backend=backend, name=name, **fields)
+
+
+def nonblocking_nccl(*sizes, **fields):
+    options = torch_pgx.ProcessGroupNCCLX.Options(blocking=0)
+    return nccl(*sizes, name="nonblocking", options=options, **fields)
+
+
+def staged(*sizes):
+    """pgx_mpi with accelerator tensors."""
+    return accelerated(*sizes, backend="pgx_mpi", name="staged")
+
+
+def on_host(*sizes):
+    """Those with what NCCL lacks: tags, a receive from any rank, and calls in any order."""
+    return both(*sizes) + staged(*sizes)
+
+
+def every(*sizes):
+    return on_host(*sizes) + nccl(*sizes)
+
+
+def uses_nccl(group, device):
+    return group._get_backend(device).name() == "pgx_nccl"
+
+
+FULL = both(1, 2, 3, 4) + nccl(1, 2, 3, 4) + staged(2)
 SHRUNK = tiny_shm(2, 3, 4) + tiny_mpi(3)
 WIDE = both(7, 16)
 
 
 def thresholds(job):
     """Sizes in bytes at which the job's backend changes what it does."""
+    if job.backend == "pgx_nccl":
+        return [300_000]  # it has none of its own
     size = job.world_size
     cap = job.options._max_part if job.options else 0
     if job.launcher == "fork":
@@ -69,4 +120,6 @@ def new_group(job, ranks=None, timeout=None):
 
 
 def backend_of(group):
-    return group._get_backend(torch.device("cpu"))
+    """That of the accelerator, if it has one."""
+    devices = {device.type for device in group._device_types}
+    return group._get_backend(torch.device(ACCELERATOR if ACCELERATOR in devices else "cpu"))

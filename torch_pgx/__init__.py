@@ -1,33 +1,39 @@
 """Faster backends for torch.distributed. Importing this package registers them."""
 
+import importlib as _importlib
 from typing import TYPE_CHECKING, Any
 
 import torch.distributed as _dist
 
-from torch_pgx._mpi import connect as _connect
-from torch_pgx._mpi import loader as _loader
+from torch_pgx import _creators
 from torch_pgx._mpi import rendezvous as _rendezvous
+from torch_pgx._mpi.loader import is_mpi_available as is_mpi_available
+from torch_pgx._nccl.library import is_nccl_available as is_nccl_available
 
 if TYPE_CHECKING:
-    from torch_pgx._mpi._native import ProcessGroupMPIX as ProcessGroupMPIX
+    from torch_pgx._mpi.group import ProcessGroupMPIX as ProcessGroupMPIX
+    from torch_pgx._nccl.group import ProcessGroupNCCLX as ProcessGroupNCCLX
+    from torch_pgx._nccl.switch import nccl_config as nccl_config
 
 __version__ = "0.1.0"
 
-_dist.Backend.register_backend("pgx_mpi", _connect.create, extended_api=True, devices=["cpu"])
+for _name, _creator, _devices in [
+    ("pgx_mpi", _creators.pgx_mpi, ["cpu", "cuda"]),
+    ("pgx_nccl", _creators.pgx_nccl, ["cuda"]),
+    ("pgx", _creators.pgx, ["cpu", "cuda"]),
+]:
+    _dist.Backend.register_backend(_name, _creator, extended_api=True, devices=_devices)
 _dist.register_rendezvous_handler("mpi", _rendezvous.handle)
 
-
-def is_mpi_available() -> bool:
-    """Whether pgx_mpi was built and its MPI library loads. Does not start MPI."""
-    try:
-        _loader.native()
-    except _dist.DistBackendError:
-        return False
-    return True
+# Loaded on first use, so that the package imports where a backend was not built.
+_HOMES = {
+    "ProcessGroupMPIX": "_mpi.group",
+    "ProcessGroupNCCLX": "_nccl.group",
+    "nccl_config": "_nccl.switch",
+}
 
 
 def __getattr__(name: str) -> Any:
-    # On first use, so that the package imports where there is no MPI.
-    if name == "ProcessGroupMPIX":
-        return _loader.native().ProcessGroupMPIX
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(_importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -5,13 +5,15 @@ import sys
 
 import torch.distributed as dist
 
-from torch_pgx._launch import command
+from torch_pgx._launch import command as run
+from torch_pgx._tune import command as tune
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m torch_pgx")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    command.describe(commands.add_parser("run", help="start a torchrun script on this host"))
+    run.describe(commands.add_parser("run", help="start a torchrun script on this host"))
+    tune.describe(commands.add_parser("tune", help="find the best NCCL options for these GPUs"))
     arguments = parser.parse_args()
     try:
         arguments.action(arguments)

@@ -55,10 +55,25 @@ class Backend : public c10d::Backend {
   WorkPtr recvAnysource(Tensors& tensors, int tag) override;
 
  protected:
-  // May finish a synchronous request at once and return null, as torch's NCCL backend does.
+  // Raises ValueError for what the backend cannot do, and then has sent nothing. It may return null
+  // unless `needsHandle`, as torch's NCCL backend does. It gets batches if it `supportsCoalescing`.
   virtual WorkPtr start(const Request& request) = 0;
+  static bool needsHandle(const Request& request);
+  Timeout timeout() const {
+    return timeout_.load() > kNoTimeout ? std::min(timeout_.load(), kForever) : kForever;
+  }
 
  private:
+  // Checks the arguments of a call, and adds its operations to the request.
+  using Describe = c10::function_ref<void(Request&)>;
+
+  // What a coalescing block has collected: the calls, or their handles if each started at once.
+  struct Block {
+    Request batch;
+    std::vector<WorkPtr> works;
+    std::exception_ptr error;
+  };
+
   // Adds an operation to the request.
   Checker add(Request& request, Kind kind) const {
     return {name_, request.operations.emplace_back(), kind, rank_, size_};
@@ -71,18 +86,19 @@ class Backend : public c10d::Backend {
   WorkPtr receive(const Tensors& tensors, std::optional<int> source, int tag);
 
   template <typename Opts>
-  WorkPtr submit(Request& request, const Opts& opts) {
-    return submit(request, opts.timeout, opts.asyncOp);
+  WorkPtr submit(const Opts& opts, Describe describe) {
+    return submit(describe, opts.timeout, opts.asyncOp);
   }
-  WorkPtr submit(Request& request, Timeout timeout = c10d::kUnsetTimeout, bool async = true);
+  WorkPtr submit(Describe describe, Timeout timeout = c10d::kUnsetTimeout, bool async = true);
+  void fill(Request& request, Timeout timeout, Describe describe) const;
+  void addToBatch(Describe describe, Timeout timeout);
+  WorkPtr number(Request& request);
 
   const std::string name_;
   std::atomic<Timeout> timeout_;
   std::atomic<uint64_t> sequence_{0};
-  // Calls in a coalescing block start at once, since none of them can hold up another. The block
-  // only collects their handles, for the thread that opened it.
-  std::atomic<std::thread::id> coalescer_;
-  std::vector<WorkPtr> coalesced_;
+  std::atomic<std::thread::id> coalescer_;  // a block takes in only its own thread's calls
+  Block block_;
 };
 
 }  // namespace pgx

@@ -183,7 +183,6 @@ void Checker::add(Side& side, const at::Tensor& tensor, const char* argument, in
   Signature& signature = operation_.signature;
   const Named named{argument, index};
   require(tensor.defined(), named, " is undefined.");
-  require(tensor.is_cpu(), named, " is not on the CPU. Move it there.");
   require(!tensor.is_quantized() && !tensor.is_nested(), named,
           " is quantized or nested. Pass a plain tensor.");
   if (signature.kind != Kind::SparseAllReduce) {
@@ -199,11 +198,14 @@ void Checker::add(Side& side, const at::Tensor& tensor, const char* argument, in
   const auto dtype = static_cast<int8_t>(tensor.scalar_type());
   if (first_ == nullptr) {
     first_ = argument;
+    operation_.device = tensor.device();
     signature.dtype = dtype;
     signature.element = elementOf(tensor.scalar_type());
   }
   require(dtype == signature.dtype, named, " has dtype ", Dtype{dtype}, ", but `", first_, "` has ",
           Dtype{signature.dtype}, ". They must be the same.");
+  require(tensor.device() == operation_.device, named, " is on ", tensor.device(), ", but `",
+          first_, "` is on ", operation_.device, ". Move them to one device.");
   side.tensors.push_back(tensor);
 }
 
@@ -263,7 +265,11 @@ void Checker::reduction(const c10d::ReduceOp& op) {
     require(supplement != nullptr,
             "`op` PREMUL_SUM has no factor. Use ReduceOp.PREMUL_SUM(factor).");
     const at::Tensor& factor = supplement->tensor_factor;
-    operation_.factor = factor.defined() ? factor.item<double>() : supplement->double_factor;
+    if (factor.defined() && !factor.is_cpu() && factor.device() == operation_.device) {
+      operation_.deviceFactor = factor;
+    } else {
+      operation_.factor = factor.defined() ? factor.item<double>() : supplement->double_factor;
+    }
   }
 }
 

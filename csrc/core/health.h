@@ -26,6 +26,8 @@ class Health {
  public:
   bool failed() const { return failed_.load(std::memory_order_acquire); }
   void fail(const std::string& reason);
+  // Only once it has failed.
+  const std::string& reason() const { return reason_; }
   void check() const {
     if (failed()) [[unlikely]] {
       refuse();

@@ -19,20 +19,20 @@ const char* dtypeName(int8_t dtype) {
 std::vector<at::Tensor> Request::results() const {
   std::vector<at::Tensor> results;
   for (const Operation& operation : operations) {
-    const Side& side = kind() == Kind::Send ? operation.input : operation.output;
+    const Side& side = operation.signature.kind == Kind::Send ? operation.input : operation.output;
     results.insert(results.end(), side.tensors.begin(), side.tensors.end());
   }
   return results;
 }
 
-std::string Request::label(const std::string& group) const {
+std::string Label::in(const std::string& group) const {
   if (sequence != 0) {
-    return c10::str(name(kind()), " (collective ", sequence, " of group \"", group, "\")");
+    return c10::str(name(kind), " (collective ", sequence, " of group \"", group, "\")");
   }
-  const int peer = operations[0].signature.root;
-  return c10::str(name(kind()), kind() == Kind::Send ? " to " : " from ",
-                  peer == kAnySource ? "any rank" : c10::str("rank ", peer), " (tag ",
-                  operations[0].tag, ", group \"", group, "\")");
+  return c10::str(name(kind), kind == Kind::Send ? " to " : " from ",
+                  peer == kAnySource ? "any rank" : c10::str("rank ", peer), " (",
+                  operations == 1 ? c10::str("tag ", tag) : c10::str("in a batch of ", operations),
+                  ", group \"", group, "\")");
 }
 
 }  // namespace pgx

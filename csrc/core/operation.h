@@ -24,8 +24,10 @@ struct Side {
 struct Operation {
   Signature signature;  // its root is the peer of a send or receive
   Side input;
-  Side output;  // also the input of a collective that works in place
+  Side output;                     // also the input of a collective that works in place
+  c10::Device device = c10::kCPU;  // of all its tensors
   double factor = 1;
+  at::Tensor deviceFactor;  // replaces `factor`, where reading it would wait for the device
   int tag = 0;
 
   bool readsOutput(int rank) const {
@@ -38,18 +40,33 @@ struct Operation {
   }
 };
 
-// One call to a backend. A coalesced call has several operations.
+// What a message says about a call. It is cheap to keep until one is needed.
+struct Label {
+  Kind kind = Kind::Barrier;  // of the first operation
+  uint64_t sequence = 0;
+  size_t operations = 1;
+  int peer = 0;
+  int tag = 0;
+
+  // Such as `all_reduce (collective 41 of group "0")`.
+  std::string in(const std::string& group) const;
+};
+
+// One call to a backend. A coalesced call has several operations, and a batch may mix their kinds.
 struct Request {
   c10::SmallVector<Operation, 1> operations;
   Timeout timeout{0};
-  uint64_t sequence = 0;  // counts the group's collectives from 1; zero for a send or receive
+  uint64_t sequence = 0;  // counts the group's collectives from 1; zero for sends and receives
   bool async = true;
+  bool batch = false;  // all the calls of a coalescing block
 
   Kind kind() const { return operations[0].signature.kind; }
+  c10::Device device() const { return operations[0].device; }
   // What the call's future holds.
   std::vector<at::Tensor> results() const;
-  // Such as `all_reduce (collective 41 of group "0")`.
-  std::string label(const std::string& group) const;
+  Label label() const {
+    return {kind(), sequence, operations.size(), operations[0].signature.root, operations[0].tag};
+  }
 };
 
 }  // namespace pgx

@@ -67,6 +67,10 @@ constexpr bool inPlace(Kind kind) {
   return kind == Kind::Broadcast || kind == Kind::AllReduce || kind == Kind::Reduce;
 }
 
+constexpr bool isMessage(Kind kind) {
+  return kind == Kind::Send || kind == Kind::Recv;
+}
+
 constexpr bool hasRoot(Kind kind) {
   return kind == Kind::Broadcast || kind == Kind::Reduce || kind == Kind::Gather ||
          kind == Kind::Scatter;

@@ -5,18 +5,6 @@ namespace {
 
 using Future = c10::ivalue::Future;
 
-c10::intrusive_ptr<Future> makeFuture() {
-  return c10::make_intrusive<Future>(c10::ListType::ofTensors());
-}
-
-c10d::OpType opTypeOf(Kind kind) {
-  using enum c10d::OpType;
-  static constexpr c10d::OpType kTypes[] = {BARRIER,        BROADCAST, ALLREDUCE, _ALLREDUCE_SPARSE,
-                                            REDUCE,         ALLGATHER, GATHER,    SCATTER,
-                                            REDUCE_SCATTER, ALLTOALL,  SEND,      RECV};
-  return kTypes[static_cast<size_t>(kind)];
-}
-
 class JoinedWork final : public c10d::Work {
  public:
   JoinedWork(int rank, std::vector<c10::intrusive_ptr<c10d::Work>> works)
@@ -57,10 +45,13 @@ class JoinedWork final : public c10d::Work {
   c10::intrusive_ptr<Future> getFuture() override {
     c10::List<c10::intrusive_ptr<Future>> futures(
         c10::FutureType::create(c10::ListType::ofTensors()));
+    c10::Device device = c10::kCPU;
     for (const auto& work : works_) {
-      futures.push_back(work->getFuture());
+      const auto future = work->getFuture();
+      device = future->devices().empty() ? device : future->devices()[0];
+      futures.push_back(future);
     }
-    auto joined = makeFuture();
+    auto joined = makeFuture(device);
     c10::collectAll(futures)->addCallback([joined, futures](Future& all) {
       if (all.hasError()) {
         return joined->setError(all.exception_ptr());
@@ -80,6 +71,20 @@ class JoinedWork final : public c10d::Work {
 
 }  // namespace
 
+c10::intrusive_ptr<Future> makeFuture(c10::Device device) {
+  return c10::make_intrusive<Future>(c10::ListType::ofTensors(), device.is_cpu()
+                                                                     ? std::vector<c10::Device>()
+                                                                     : std::vector{device});
+}
+
+c10d::OpType opTypeOf(Kind kind) {
+  using enum c10d::OpType;
+  static constexpr c10d::OpType kTypes[] = {BARRIER,        BROADCAST, ALLREDUCE, _ALLREDUCE_SPARSE,
+                                            REDUCE,         ALLGATHER, GATHER,    SCATTER,
+                                            REDUCE_SCATTER, ALLTOALL,  SEND,      RECV};
+  return kTypes[static_cast<size_t>(kind)];
+}
+
 // The callback pool settles the future, unless a waiter gets there first.
 struct Work::Promise {
   void settle(const std::exception_ptr& error) {
@@ -88,7 +93,7 @@ struct Work::Promise {
     }
   }
 
-  const c10::intrusive_ptr<Future> future = makeFuture();
+  c10::intrusive_ptr<Future> future;
   std::vector<at::Tensor> results;
   std::atomic<bool> claimed{false};
 };
@@ -147,6 +152,7 @@ bool Work::wait(Timeout timeout) {
 c10::intrusive_ptr<Future> Work::getFuture() {
   fork_.check();
   auto promise = std::make_shared<Promise>();
+  promise->future = makeFuture(results_.empty() ? c10::kCPU : results_[0].device());
   promise->results = results_;
   {
     std::lock_guard lock(mutex_);

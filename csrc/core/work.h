@@ -36,6 +36,10 @@ class Work final : public c10d::Work {
   std::shared_ptr<Promise> promise_;  // made on demand; guarded by mutex_
 };
 
+// Of a list of tensors on that device.
+c10::intrusive_ptr<c10::ivalue::Future> makeFuture(c10::Device device);
+c10d::OpType opTypeOf(Kind kind);
+
 // One handle for all the calls of a coalescing block.
 c10::intrusive_ptr<c10d::Work> joinWorks(int rank,
                                          std::vector<c10::intrusive_ptr<c10d::Work>> works);

@@ -1,5 +1,4 @@
-#include <pybind11/chrono.h>
-#include <torch/csrc/utils/pybind.h>
+#include "core/bindings.h"
 
 #include "mpi/process_group.h"
 #include "mpi/runtime.h"
@@ -8,7 +7,7 @@ namespace pgx::mpi {
 namespace {
 
 using Options = ProcessGroupMPIX::Options;
-using WithoutGil = py::call_guard<py::gil_scoped_release>;
+using Group = Managed<ProcessGroupMPIX>;
 
 c10::intrusive_ptr<Options> makeOptions(bool sharedMemory, size_t maxPart) {
   auto options = c10::make_intrusive<Options>();
@@ -55,27 +54,22 @@ void bindGroup(py::module_& module) {
                                          {"region", layout.region}};
   });
 
-  py::class_<ProcessGroupMPIX, c10::intrusive_ptr<ProcessGroupMPIX>, c10d::Backend> group(
-      module, "ProcessGroupMPIX", "The pgx_mpi backend. torch.distributed makes it from the name.");
+  auto group = bindManaged<ProcessGroupMPIX>(module);
   bindOptions(group);
-  group.def_property_readonly("uses_shared_memory", &ProcessGroupMPIX::usesSharedMemory)
-      .def_property_readonly("options", &ProcessGroupMPIX::getBackendOptions)
-      .def_property_readonly("_failed", &ProcessGroupMPIX::failed)
-      .def_property_readonly("_closed", &ProcessGroupMPIX::closed)
-      .def("_set_default_timeout", &ProcessGroupMPIX::setTimeout)
-      .def("_close", &ProcessGroupMPIX::close, WithoutGil());
-
-  module.def(
-      "make_group",
-      [](int rank, int size, bool crowded, std::shared_ptr<shm::Segment> segment,
-         std::vector<int> mpiRanks, int mpiTag, const c10::intrusive_ptr<Options>& options) {
-        return c10::make_intrusive<ProcessGroupMPIX>(
-            ProcessGroupMPIX::Wiring{rank, size, crowded, std::move(segment), std::move(mpiRanks),
-                                     mpiTag},
-            options);
-      },
-      py::arg("rank"), py::arg("size"), py::arg("crowded"), py::arg("segment"),
-      py::arg("mpi_ranks"), py::arg("mpi_tag"), py::arg("options"), WithoutGil());
+  group
+      .def(
+          py::init([](int rank, int size, bool crowded, std::shared_ptr<shm::Segment> segment,
+                      std::vector<int> mpiRanks, int mpiTag,
+                      const c10::intrusive_ptr<Options>& options) {
+            const py::gil_scoped_release unlocked;
+            return c10::make_intrusive<Group>(
+                Group::Wiring{rank, size, crowded, std::move(segment), std::move(mpiRanks), mpiTag},
+                options);
+          }),
+          py::arg("rank"), py::arg("size"), py::arg("crowded"), py::arg("segment"),
+          py::arg("mpi_ranks"), py::arg("mpi_tag"), py::arg("options"))
+      .def_property_readonly("uses_shared_memory", &Group::usesSharedMemory)
+      .def_property_readonly("options", &Group::getBackendOptions);
 }
 
 void bindRuntime(py::module_& module) {
@@ -92,8 +86,6 @@ void bindRuntime(py::module_& module) {
 }  // namespace pgx::mpi
 
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
-  const py::module_ dist = py::module_::import("torch.distributed");
-  py::register_local_exception<pgx::Failure>(module, "Failure", dist.attr("DistBackendError"));
   pgx::mpi::bindGroup(module);
   pgx::mpi::bindRuntime(module);
 }

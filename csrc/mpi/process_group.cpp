@@ -1,22 +1,38 @@
 #include "mpi/process_group.h"
 
-#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
-
-#include "core/host_buffers.h"
+#include "core/buffers.h"
+#include "core/cuda_driver.h"
 #include "core/work.h"
 #include "mpi/collectives.h"
 #include "mpi/link.h"
 #include "mpi/sparse.h"
+#include "mpi/stream_position.h"
 #include "shm/collectives.h"
 #include "shm/mailbox.h"
 
 namespace pgx::mpi {
 
+namespace {
+
+void requireStageable(const Request& request) {
+  const c10::Device device = request.device();
+  TORCH_CHECK_VALUE(!isCapturing(c10::impl::VirtualGuardImpl(device.type()).getStream(device)),
+                    "pgx_mpi: ", name(request.kind()),
+                    ": it runs on the host, and cannot be captured in a graph. Use pgx_nccl.");
+  for (const Operation& operation : request.operations) {
+    TORCH_CHECK_VALUE(operation.signature.kind != Kind::SparseAllReduce,
+                      "pgx_mpi: all_reduce: a sparse tensor must be on the CPU. Move it there.");
+  }
+}
+
+}  // namespace
+
 // What tasks need of the group. They may outlive it.
 struct ProcessGroupMPIX::Engine {
   // Returns the error, if any. Only the holder of the queue may call it.
-  std::exception_ptr run(const Request& request, Waiter waiter) {
-    try {
+  std::exception_ptr run(const Request& request, Waiter waiter,
+                         StreamPosition* position = nullptr) {
+    const auto runAll = [&] {
       for (const Operation& operation : request.operations) {
         health->check();
         const auto runDense = [&](const Operation& dense) { run(dense, request.timeout, waiter); };
@@ -26,11 +42,14 @@ struct ProcessGroupMPIX::Engine {
           runDense(operation);
         }
       }
+    };
+    try {
+      position ? position->resume(runAll) : runAll();
       return nullptr;
     } catch (const Disagreement&) {
       return explain(request, std::current_exception());
     } catch (const std::exception& error) {
-      health->fail(request.label(group) + ": " + error.what());
+      health->fail(request.label().in(group) + ": " + error.what());
       if (segment) {
         segment->leave();
       }
@@ -39,10 +58,12 @@ struct ProcessGroupMPIX::Engine {
   }
 
   void run(const Operation& operation, Timeout timeout, Waiter waiter) {
-    const HostBuffers buffers(operation, rank, size);
+    const Buffers buffers(operation, rank, size);
+    const double factor =
+        operation.deviceFactor.defined() ? operation.deviceFactor.item<double>() : operation.factor;
     try {
-      collectives->run({operation.signature, buffers.inputs(), buffers.outputs(), operation.factor,
-                        timeout, waiter});
+      collectives->run(
+          {operation.signature, buffers.inputs(), buffers.outputs(), factor, timeout, waiter});
     } catch (const Failure&) {
       if (usesMpi) {
         buffers.abandon(operation);
@@ -57,7 +78,7 @@ struct ProcessGroupMPIX::Engine {
       std::rethrow_exception(cause);
     } catch (const std::exception& error) {
       return std::make_exception_ptr(C10_BUILD_ERROR(
-          DistBackendError, c10::str(kName, ": ", request.label(group), ": ", error.what())));
+          DistBackendError, c10::str(kName, ": ", request.label().in(group), ": ", error.what())));
     }
   }
 
@@ -68,22 +89,26 @@ struct ProcessGroupMPIX::Engine {
   std::shared_ptr<shm::Segment> segment;
   const std::shared_ptr<Health> health = std::make_shared<Health>();
   std::unique_ptr<Collectives> collectives = nullptr;
+  CopyStreams copyStreams{};
 };
 
 class ProcessGroupMPIX::CollectiveJob final : public CollectiveQueue::Job {
  public:
   CollectiveJob(std::shared_ptr<Engine> engine, const Request& request)
-      : engine_(std::move(engine)), request_(request) {}
+      : engine_(std::move(engine)),
+        request_(request),
+        position_(request.device(), engine_->copyStreams) {}
 
   std::exception_ptr run(Waiter waiter) override {
     // Inputs are let go at the end, however long the handle lives.
     const Request request = std::move(request_);
-    return engine_->run(request, waiter);
+    return engine_->run(request, waiter, &position_);
   }
 
  private:
   const std::shared_ptr<Engine> engine_;
   Request request_;
+  StreamPosition position_;
 };
 
 class ProcessGroupMPIX::TensorMessage final : public Message {
@@ -91,7 +116,9 @@ class ProcessGroupMPIX::TensorMessage final : public Message {
   TensorMessage(std::shared_ptr<Engine> engine, const Request& request)
       : engine_(std::move(engine)),
         request_(request),
-        buffers_(operation(), engine_->rank, engine_->size) {
+        buffers_(operation(), engine_->rank, engine_->size),
+        position_(request.kind() == Kind::Recv ? request.device() : c10::kCPU,
+                  engine_->copyStreams) {
     const Signature& signature = operation().signature;
     sending = signature.kind == Kind::Send;
     data = sending ? buffers_.inputs()[0] : buffers_.outputs()[0];
@@ -107,8 +134,12 @@ class ProcessGroupMPIX::TensorMessage final : public Message {
 
   std::exception_ptr conclude(std::exception_ptr error) override {
     if (!error) {
-      buffers_.writeBack();
-      return nullptr;
+      try {
+        position_.resume([&] { buffers_.writeBack(); });
+        return nullptr;
+      } catch (const std::exception&) {
+        return engine_->explain(request_, std::current_exception());
+      }
     }
     if (engine_->usesMpi && linked) {
       buffers_.abandon(operation());
@@ -118,7 +149,8 @@ class ProcessGroupMPIX::TensorMessage final : public Message {
 
   const std::shared_ptr<Engine> engine_;
   const Request request_;
-  const HostBuffers buffers_;
+  const Buffers buffers_;
+  StreamPosition position_;
 };
 
 ProcessGroupMPIX::ProcessGroupMPIX(const Wiring& wiring, c10::intrusive_ptr<Options> options)
@@ -150,15 +182,17 @@ ProcessGroupMPIX::~ProcessGroupMPIX() {
 
 Backend::WorkPtr ProcessGroupMPIX::start(const Request& request) {
   fork_.check();
-  if (request.kind() == Kind::Send || request.kind() == Kind::Recv) {
+  if (!request.device().is_cpu()) [[unlikely]] {
+    requireStageable(request);
+  }
+  if (isMessage(request.kind())) {
     auto message = std::make_shared<TensorMessage>(engine_, request);
     messenger_->post(message);
     return c10::make_intrusive<Work>(rank_, request, std::move(message), messenger_, callbacks_);
   }
-  // In this mode torch keeps the handle of every call, and does not expect a null one.
-  const bool needsHandle = request.async || c10d::allow_inflight_collective_as_graph_input();
   std::exception_ptr error;
-  if (!needsHandle && queue_->tryRunNow([&] { error = engine_->run(request, Waiter::Caller); })) {
+  if (!needsHandle(request) &&
+      queue_->tryRunNow([&] { error = engine_->run(request, Waiter::Caller); })) {
     if (error) {
       std::rethrow_exception(error);
     }

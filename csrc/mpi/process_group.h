@@ -9,7 +9,7 @@
 
 namespace pgx::mpi {
 
-class ProcessGroupMPIX final : public Backend {
+class ProcessGroupMPIX : public Backend {
  public:
   static constexpr const char* kName = "pgx_mpi";
 
@@ -43,7 +43,6 @@ class ProcessGroupMPIX final : public Backend {
 
   bool usesSharedMemory() const { return usesSharedMemory_; }
   bool failed() const;
-  bool closed() const { return closed_; }
 
  private:
   struct Engine;

@@ -3,10 +3,21 @@
 import warnings
 from dataclasses import dataclass, field
 
+import pytest
 import torch
 import torch.distributed as dist
 
-from tests.conformance.values import laid_out, reduce_op, reduced, sample
+from tests import jobs
+from tests.conformance.values import (
+    FLOAT8S,
+    factor_of,
+    laid_out,
+    nccl_can_reduce,
+    reduce_op,
+    reduced,
+    sample,
+    tamed_for_nccl,
+)
 from torch_pgx.testing import assert_close
 
 OPERATIONS = {}
@@ -31,11 +42,16 @@ class Case:
         self.rank, self.size = self.group.rank(), self.group.size()
         self.ranks = range(self.size)
         self.how = {"group": self.group, "async_op": self.async_op}
-        self.op = reduce_op(self.reduction, self.rank)
+        self.nccl = jobs.uses_nccl(self.group, self.device)
+        self.tag = 0 if self.nccl else self.seed
+        self.factors = [factor_of(r, self.nccl and self.dtype in FLOAT8S) for r in self.ranks]
+        self.op = reduce_op(self.reduction, self.factors[self.rank])
+        self._tamed = False
         self.global_root = dist.get_global_rank(self.group, self.root)
 
     def values(self, *key, shape=None):
-        return sample(self.shape if shape is None else shape, self.dtype, self.seed, *key)
+        values = sample(self.shape if shape is None else shape, self.dtype, self.seed, *key)
+        return tamed_for_nccl(values) if self._tamed else values
 
     def uneven(self, *key):
         """Like `values`, with no, one or two times the rows, depending on the key."""
@@ -54,16 +70,21 @@ class Case:
         return self.tensor(self.values(-1, shape=expected.shape), expected, exact=exact)
 
     def total(self, tensors):
-        return reduced(list(tensors), self.reduction)
+        return reduced(list(tensors), self.reduction, self.factors, self.nccl)
 
     def track(self, *handles):
         self._pending += [handle for handle in handles if handle is not None]
 
     def start(self, name):
+        self._name, self._tamed = name, self.nccl and name in REDUCING
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)  # torch's, for the coalesced forms
-            OPERATIONS[name](self)
-        self._name = name
+            if self._tamed and not nccl_can_reduce(self.dtype, self.reduction):
+                with pytest.raises(ValueError, match=r"NCCL (cannot reduce|has no B)"):
+                    OPERATIONS[name](self)
+                self._expected.clear()
+            else:
+                OPERATIONS[name](self)
         return self
 
     def futures(self):
@@ -283,9 +304,9 @@ def send_and_recv(c):
     send, recv = (dist.isend, dist.irecv) if c.async_op else (dist.send, dist.recv)
     if c.rank == c.root:
         for peer in set(c.ranks) - {c.root}:
-            c.track(send(c.input(c.values(peer)), group=c.group, group_dst=peer, tag=c.seed))
+            c.track(send(c.input(c.values(peer)), group=c.group, group_dst=peer, tag=c.tag))
     else:
-        result = recv(c.output(c.values(c.rank)), c.global_root, c.group, tag=c.seed)
+        result = recv(c.output(c.values(c.rank)), c.global_root, c.group, tag=c.tag)
         c.track(result if c.async_op else None)
 
 
@@ -293,7 +314,7 @@ def send_and_recv(c):
 def batch_isend_irecv(c):
     """Around the ring, which for one rank is to itself."""
     after, before = (c.rank + 1) % c.size, (c.rank - 1) % c.size
-    where = {"group": c.group, "tag": c.seed}
+    where = {"group": c.group, "tag": c.tag}
     batch = [
         dist.P2POp(dist.isend, c.input(c.values(c.rank)), group_peer=after, **where),
         dist.P2POp(dist.irecv, c.output(c.values(before)), group_peer=before, **where),

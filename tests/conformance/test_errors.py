@@ -14,8 +14,11 @@ from tests.conformance.operations import OPERATIONS, Case
 pytestmark = pytest.mark.ranks(*jobs.both(2))
 
 
+DEVICE = "cpu"
+
+
 def ones(*shape, dtype=torch.float32):
-    return torch.ones(shape, dtype=dtype)
+    return torch.ones(shape, dtype=dtype, device=DEVICE)
 
 
 def freed():
@@ -38,8 +41,6 @@ BAD_CALLS = {
     "`op` MAX is not defined for this complex64": lambda: dist.reduce(
         ones(4, dtype=torch.complex64), 0, ReduceOp.MAX
     ),
-    "sparse tensor takes SUM only": lambda: dist.all_reduce(ones(4).to_sparse(), ReduceOp.MAX),
-    "no sparse arithmetic": lambda: dist.all_reduce(ones(4).to_sparse().to(torch.uint32)),
     "`op` SUM is not defined for this bits8": lambda: dist.all_reduce(ones(4).view(torch.bits8)),
     "`tensor` is written to": lambda: dist.all_reduce(ones(1).expand(4)),
     "`tensor` has no memory": lambda: dist.all_reduce(freed()),
@@ -77,14 +78,33 @@ BAD_CALLS = {
 }
 
 
+@pytest.mark.ranks(*jobs.every(2))
 @pytest.mark.parametrize("words", BAD_CALLS)
-def test_a_bad_argument_is_named_and_nothing_is_sent(group, device, rank, words):
+def test_a_bad_argument_is_named_and_nothing_is_sent(group, device, rank, words, monkeypatch):
     """Rank 1 is not told. Had anything reached it, the corrected calls would go wrong."""
     if rank == 0:
+        monkeypatch.setitem(globals(), "DEVICE", device)
         with pytest.raises(ValueError, match=words):
             BAD_CALLS[words]()
     for name in ("all_reduce", "batch_isend_irecv"):
         Case(group, device).start(name).verify()
+
+
+def test_a_sparse_tensor_that_cannot_be_reduced_is_refused():
+    with pytest.raises(ValueError, match="sparse tensor takes SUM only"):
+        dist.all_reduce(ones(4).to_sparse(), ReduceOp.MAX)
+    with pytest.raises(ValueError, match="no sparse arithmetic"):
+        dist.all_reduce(ones(4).to_sparse().to(torch.uint32))
+
+
+@pytest.mark.ranks(*jobs.nccl(2), *jobs.staged(2))
+def test_tensors_on_different_devices_are_refused(group, device):
+    here = torch.ones(8, device=device)
+    with pytest.raises(ValueError, match=f"`output_tensor` is on {device}, but `input_tensor` is"):
+        dist.all_gather_single(here, ones(4))
+    with pytest.raises(ValueError, match=f"has tensors on {device} and on cpu"):
+        group.allreduce_coalesced([here, ones(4)])
+    Case(group, device).start("all_reduce").verify()
 
 
 @pytest.mark.parametrize("name", OPERATIONS)

@@ -19,7 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 from tests import jobs
 from torch_pgx.testing import assert_close
 
-pytestmark = pytest.mark.ranks(*jobs.both(4))
+pytestmark = pytest.mark.ranks(*jobs.every(4), *jobs.nccl(4, eager=True))
 
 
 def mlp(device):
@@ -64,6 +64,7 @@ def test_ddp_matches(device, rank):
     assert_same_weights(train(parallel, data, rank, 4), reference)
 
 
+@pytest.mark.ranks(*jobs.both(4))
 def test_ddp_matches_with_sparse_gradients(device, rank):
     model = nn.Sequential(nn.Embedding(30, 10, sparse=True), nn.Linear(10, 10)).to(device)
     data = [(torch.randint(30, (16,), device=device), targets) for _, targets in batches(device)]
@@ -114,6 +115,7 @@ def test_pipelining_matches(device, rank, schedule_type):
     assert_same_weights(whole[rank], reference[rank])
 
 
+@pytest.mark.ranks(*jobs.both(4), *jobs.nccl(4, name="pgx", backend="pgx", eager=True))
 @pytest.mark.parametrize("in_background", [False, True])
 def test_a_distributed_checkpoint_loads_under_another_sharding(
     device, job, tmp_path, in_background

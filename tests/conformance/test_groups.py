@@ -12,9 +12,16 @@ from tests.conformance.operations import OPERATIONS, Case
 pytestmark = pytest.mark.ranks(*jobs.both(3), backend=None)
 
 
-def init(job, backend="pgx_mpi"):
+on_nccl_too = pytest.mark.ranks(*jobs.both(3), *jobs.nccl(3), backend=None)
+
+
+def own_backend(job):
+    return "pgx_mpi" if job.device == "cpu" else "pgx_nccl"
+
+
+def init(job, backend=None):
     method = "mpi://" if job.launcher == "mpirun" else None
-    dist.init_process_group(backend, method, pg_options=job.options)
+    dist.init_process_group(backend or own_backend(job), method, pg_options=job.options)
 
 
 def check_everything(group, device):
@@ -38,6 +45,7 @@ def test_a_non_member_does_nothing(job, rank):
     dist.barrier()
 
 
+@on_nccl_too
 @pytest.mark.parametrize("members", [[1, 2], [2, 0], [1]], ids=str)
 def test_roots_and_peers_map_between_global_and_group_ranks(device, job, rank, members):
     init(job)
@@ -45,14 +53,16 @@ def test_roots_and_peers_map_between_global_and_group_ranks(device, job, rank, m
     if rank not in members:
         return
     check_everything(group, device)
-    dist.broadcast(tensor := torch.tensor(rank), src=members[-1], group=group)
+    dist.broadcast(tensor := torch.tensor(rank, device=device), src=members[-1], group=group)
     assert tensor == members[-1]
     if len(members) == 2 and rank == members[0]:
-        assert dist.recv(tensor, group=group) == members[1]
+        source = members[1] if jobs.uses_nccl(group, device) else None
+        assert dist.recv(tensor, source, group) == members[1]
     elif len(members) == 2:
         dist.send(tensor, dst=members[0], group=group)
 
 
+@on_nccl_too
 def test_members_alone_can_make_a_group(device, job, rank):
     init(job)
     if rank != 0:
@@ -60,22 +70,25 @@ def test_members_alone_can_make_a_group(device, job, rank):
         check_everything(group, device)
 
 
+@on_nccl_too
 def test_a_subgroup_lives_under_a_gloo_default_group(device, job, rank):
     init(job, "gloo")
-    group = dist.new_group([1, 2], backend="pgx_mpi", pg_options=job.options)
+    group = dist.new_group([1, 2], backend=own_backend(job), pg_options=job.options)
     if rank != 0:
         check_everything(group, device)
-    Case(dist.group.WORLD, device).start("all_reduce").verify()
+    Case(dist.group.WORLD, torch.device("cpu")).start("all_reduce").verify()
 
 
+@on_nccl_too
 def test_a_gloo_subgroup_lives_under_the_default_group(device, job, rank):
     init(job)
     group = dist.new_group([0, 1], backend="gloo")
     if rank != 2:
-        Case(group, device).start("all_reduce").verify()
+        Case(group, torch.device("cpu")).start("all_reduce").verify()
     check_everything(dist.group.WORLD, device)
 
 
+@on_nccl_too
 def test_groups_can_be_made_again_under_the_same_names(device, job, rank):
     """Forked ranks keep one store throughout, as under torchrun, so old keys are still there."""
     for members in ([0, 1], [1, 2], [0, 1, 2], [0, 1], [0, 1]):

@@ -8,7 +8,7 @@ import torch.distributed._functional_collectives as functional
 from tests import jobs
 from torch_pgx.testing import assert_close
 
-pytestmark = pytest.mark.ranks(*jobs.both(2), *jobs.shm(3))
+pytestmark = pytest.mark.ranks(*jobs.every(2), *jobs.shm(3), *jobs.nccl(3))
 
 
 def thing(rank):
@@ -79,6 +79,13 @@ def test_functional_collectives_are_right_when_compiled(group, device):
     check_functional_calls(torch.compile(functional_calls, fullgraph=True), group, device)
 
 
+@pytest.mark.ranks(*jobs.nccl(2), timeout=400)
+def test_functional_collectives_are_right_when_traced(group, device):
+    backend = "inductor" if jobs.ON_GPU else "aot_eager"
+    compiled = torch.compile(functional_calls, fullgraph=True, backend=backend)
+    check_functional_calls(compiled, group, device)
+
+
 def test_a_synchronous_call_can_be_a_graph_input(group, device):
     tensor = torch.ones(3, device=device)
     with functional.allow_inflight_collective_as_graph_input_ctx():
@@ -86,6 +93,7 @@ def test_a_synchronous_call_can_be_a_graph_input(group, device):
         assert functional.wait_tensor(tensor).tolist() == [group.size()] * 3
 
 
+@pytest.mark.ranks(*jobs.both(2), *jobs.shm(3))
 @pytest.mark.parametrize("dense_shape", [(), (4,), (2, 3)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64])
 def test_sparse_tensors_are_summed(group, device, rank, dtype, dense_shape):
@@ -103,6 +111,7 @@ def test_sparse_tensors_are_summed(group, device, rank, dtype, dense_shape):
     assert_close(tensors[rank].to_dense(), expected)
 
 
+@pytest.mark.ranks(*jobs.both(2), *jobs.shm(3))
 def test_sparse_tensors_of_different_shapes_are_refused(group, device, rank):
     with pytest.raises(dist.DistBackendError, match="disagree"):
         dist.all_reduce(torch.ones(3 + rank, device=device).to_sparse())

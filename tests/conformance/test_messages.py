@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from tests import jobs
 
-pytestmark = pytest.mark.ranks(*jobs.both(3))
+pytestmark = pytest.mark.ranks(*jobs.on_host(3))
 
 COUNT = 64 * 2**20 // 4
 

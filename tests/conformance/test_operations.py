@@ -62,7 +62,14 @@ def test_a_wide_group_gets_every_operation_right(group, device):
         case.start(name).verify()
 
 
-@pytest.mark.ranks(*jobs.both(4), *jobs.tiny_shm(4), *jobs.tiny_mpi(3))
+@pytest.mark.ranks(
+    *jobs.both(4),
+    *jobs.tiny_shm(4),
+    *jobs.tiny_mpi(3),
+    *jobs.nccl(4),
+    *jobs.nonblocking_nccl(3),
+    *jobs.staged(2),
+)
 @pytest.mark.parametrize("seed", range(4))
 def test_random_sequences_over_overlapping_groups_are_right(group, device, job, seed):
     """All ranks draw the same sequence, and each waits for its calls in an order of its own."""

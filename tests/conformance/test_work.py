@@ -13,7 +13,7 @@ from tests import jobs
 from tests.conformance.operations import OPERATIONS, Case
 from torch_pgx.testing import assert_close
 
-pytestmark = pytest.mark.ranks(*jobs.both(2))
+pytestmark = pytest.mark.ranks(*jobs.every(2), *jobs.nonblocking_nccl(2))
 
 
 @pytest.mark.parametrize("name", OPERATIONS)
@@ -35,6 +35,7 @@ def test_a_future_holds_the_outputs_and_is_done_once_the_work_is(group, device):
         assert work.result()[0] is tensor
 
 
+@pytest.mark.ranks(*jobs.on_host(2))
 def test_polling_alone_sees_the_work_complete(group, device, rank):
     tensor, inbox = torch.ones(100_000, device=device), torch.zeros(100_000, device=device)
     works = [dist.all_reduce(tensor, async_op=True), dist.irecv(inbox, 1 - rank)]
@@ -91,6 +92,7 @@ def test_a_barrier_waits_for_the_last_rank(group, rank, tmp_path):
     assert (tmp_path / "arrived").exists()
 
 
+@pytest.mark.ranks(*jobs.on_host(2))
 def test_a_wait_that_gives_up_leaves_the_work_pending(group, device, rank):
     tensor = torch.ones(1, device=device)
     if rank == 0:
@@ -105,6 +107,7 @@ def test_a_wait_that_gives_up_leaves_the_work_pending(group, device, rank):
     assert tensor.item() == 2
 
 
+@pytest.mark.ranks(*jobs.on_host(2))
 def test_a_coalescing_block_gives_one_work_for_all_its_calls(group, device, rank):
     inboxes = [torch.zeros(50_000, device=device) for _ in range(2)]
     with dist._coalescing_manager(group, device, async_ops=True) as block:
@@ -116,6 +119,7 @@ def test_a_coalescing_block_gives_one_work_for_all_its_calls(group, device, rank
     assert [inbox.unique().item() for inbox in inboxes] == [10 - 10 * rank, 11 - 10 * rank]
 
 
+@pytest.mark.ranks(*jobs.on_host(2))
 def test_threads_can_drive_groups_and_tags_of_their_own(group, device, job, rank):
     groups = [dist.new_group(pg_options=job.options) for _ in range(3)]
     finished = []

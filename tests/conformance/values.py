@@ -4,6 +4,7 @@ import functools
 import math
 
 import torch
+import torch.distributed as dist
 from torch.distributed import ReduceOp
 
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
@@ -44,12 +45,27 @@ def reductions_of(dtype):
     return [name for name in REDUCTIONS if name not in left_out]
 
 
-def factor_of(rank):
-    return 0.3 + 0.25 * (rank % 4)
+def nccl_can_reduce(dtype, name):
+    lacking = [torch.int16, torch.uint16, *FLOAT8S[1::2], torch.float8_e8m0fnu]
+    bitwise = ["BXOR"] if dtype == torch.bool else ["BAND", "BOR", "BXOR"]
+    return dtype not in lacking and name not in bitwise
 
 
-def reduce_op(name, rank):
-    return ReduceOp.PREMUL_SUM(factor_of(rank)) if name == "PREMUL_SUM" else getattr(ReduceOp, name)
+def tamed_for_nccl(values):
+    """NCCL rounds at every step, in an order of its own. Keep that within the dtype's tolerance."""
+    if values.dtype.is_complex:
+        return torch.view_as_complex(tamed_for_nccl(torch.view_as_real(values)))
+    if not values.dtype.is_floating_point or values.itemsize > 2:
+        return values
+    return values.abs() if values.itemsize == 2 else (values.float() > 0).to(values.dtype)
+
+
+def factor_of(rank, coarse):
+    return 0.5 + 0.5 * (rank % 2) if coarse else 0.3 + 0.25 * (rank % 4)
+
+
+def reduce_op(name, factor):
+    return dist._make_nccl_premul_sum(factor) if name == "PREMUL_SUM" else getattr(ReduceOp, name)
 
 
 def sample(shape, dtype, *key):
@@ -67,19 +83,25 @@ def sample(shape, dtype, *key):
     return torch.randint(max(low, -(2**58)), min(high, 2**58), shape, generator=generator).to(dtype)
 
 
-def reduced(tensors, name):
+def reduced(tensors, name, factors, nccl):
     """In rank order, with narrow floats accumulated in float32."""
     dtype = tensors[0].dtype
     if dtype.is_complex:
-        return torch.view_as_complex(reduced([torch.view_as_real(t) for t in tensors], name))
+        return torch.view_as_complex(
+            reduced([torch.view_as_real(t) for t in tensors], name, factors, nccl)
+        )
     if dtype.is_floating_point:
         wide = torch.float64 if dtype == torch.float64 else torch.float32
     else:
         wide = torch.bool if dtype == torch.bool else torch.int64
     terms = [tensor.to(wide) for tensor in tensors]
     if name == "PREMUL_SUM":
-        terms = [t * torch.tensor(factor_of(rank), dtype=wide) for rank, t in enumerate(terms)]
+        terms = [t * torch.tensor(f, dtype=wide) for t, f in zip(terms, factors, strict=True)]
     total = functools.reduce(_COMBINE[name], terms)
+    if name == "AVG" and nccl and dtype in FLOAT8S:
+        return (total * torch.tensor(1 / len(terms)).to(dtype).float()).to(dtype)
+    if name == "AVG" and nccl and not dtype.is_floating_point:
+        total = total.to(dtype).to(wide)  # it divides a sum that has wrapped
     if name == "AVG":
         total = total.div(len(terms), rounding_mode=None if wide.is_floating_point else "trunc")
     return total.to(dtype, copy=True)

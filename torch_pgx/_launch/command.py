@@ -5,6 +5,7 @@ import json
 import os
 import sys
 
+from torch_pgx._arguments import positive
 from torch_pgx._launch import cores
 from torch_pgx._launch.mpirun import mpirun
 
@@ -14,18 +15,12 @@ def describe(parser: argparse.ArgumentParser) -> None:
         "Start a script written for torchrun as an MPI job on this host, with RANK, LOCAL_RANK "
         "and the rest set, and the allowed cores shared out by NUMA node."
     )
-    parser.add_argument("-n", "--nproc", type=_positive, required=True, help="number of ranks")
+    parser.add_argument("-n", "--nproc", type=positive, required=True, help="number of ranks")
     parser.add_argument("--no-bind", action="store_true", help="let every rank use every core")
     parser.add_argument("-m", "--module", action="store_true", help="run a module, as python -m")
     parser.add_argument("script", help="the script, or with -m the module")
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="passed to the script")
     parser.set_defaults(action=_run)
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) == 0:
-        raise argparse.ArgumentTypeError(f"expected a whole number from 1 up, not {text!r}")
-    return int(text)
 
 
 def _run(arguments: argparse.Namespace) -> None:

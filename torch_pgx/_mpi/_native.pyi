@@ -1,16 +1,14 @@
-from datetime import timedelta
+from typing import Any
 
 from torch._C._distributed_c10d import Backend
 
-class ProcessGroupMPIX(Backend):
+class Group(Backend):
     class Options(Backend.Options):
         shared_memory: bool
         def __init__(self, *, shared_memory: bool = True) -> None: ...
 
+    def __init__(self, **wiring: Any) -> None: ...
     @property
     def uses_shared_memory(self) -> bool: ...
     @property
     def options(self) -> Options: ...
-    @property
-    def _closed(self) -> bool: ...
-    def _close(self, grace: timedelta, reason: str) -> None: ...

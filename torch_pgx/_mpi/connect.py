@@ -1,4 +1,4 @@
-"""Makes a ProcessGroupMPIX: the ranks meet, and choose between shared memory and MPI.
+"""Wires up a ProcessGroupMPIX: the ranks meet, and choose between shared memory and MPI.
 
 Each decision rests on facts that were exchanged, so all ranks take the same path, and raise the
 same error if there is none.
@@ -6,28 +6,27 @@ same error if there is none.
 
 from __future__ import annotations
 
-import atexit
 import copy
 import os
 import secrets
 import warnings
 from dataclasses import asdict, dataclass
-from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch.distributed as dist
 
+from torch_pgx._lifecycle import Membership
 from torch_pgx._meeting import Meeting
 from torch_pgx._mpi import job, segment
-from torch_pgx._mpi.loader import native
+from torch_pgx._mpi.loader import is_mpi_available, native
 
-if TYPE_CHECKING:
-    from torch._C._distributed_c10d import _DistributedBackendOptions
 
-    from torch_pgx._mpi._native import ProcessGroupMPIX
+class NoMpiError(dist.DistBackendError):
+    """The group needs MPI and cannot have it. All ranks raise this together."""
 
-# Helper threads must end before the interpreter does, so open groups are closed at exit.
-_open_groups: list[ProcessGroupMPIX] = []
+    def __init__(self, message: str, why: str) -> None:
+        super().__init__(message)
+        self.why = why
 
 
 @dataclass(frozen=True)
@@ -40,11 +39,22 @@ class _Card:
     mpi_launched: bool  # as one of as many processes as the default group has
 
 
-def create(request: _DistributedBackendOptions, pg_options: object) -> ProcessGroupMPIX:
-    rank, size = request.group_rank, request.group_size
-    is_default = not request.global_ranks_in_group
-    options = _own_options(pg_options, request)
-    name = f'pgx_mpi: group "{request.group_id}"'
+def require_everywhere(membership: Membership) -> None:
+    """Raises NoMpiError unless every rank can load the backend."""
+    meeting = membership.meet("pgx")
+    available = meeting.exchange(is_mpi_available())
+    meeting.close()
+    if not all(available):
+        why = "pgx_mpi was not built or its MPI does not load"
+        raise NoMpiError(f"On rank {available.index(False)}, {why}.", why)
+
+
+def wire(membership: Membership, pg_options: object) -> dict[str, Any]:
+    """The arguments of the C++ class."""
+    rank, size = membership.rank, membership.size
+    is_default = not membership.global_ranks
+    options = _own_options(pg_options)
+    membership.stamp(options)
     own = _Card(
         options=repr(options),
         host=segment.host(),
@@ -52,7 +62,7 @@ def create(request: _DistributedBackendOptions, pg_options: object) -> ProcessGr
         mpi_launched=is_default and _launched_by_mpi(size),
     )
 
-    meeting = Meeting(request.store, rank, size, request.timeout, name)
+    meeting = membership.meet("pgx_mpi")
     cards = [_Card(**card) for card in meeting.exchange(asdict(own))]
     neighbours = [card for card in cards if card.host == own.host]
     crowded = len(neighbours) > len({cpu for card in neighbours for cpu in card.cpus})
@@ -67,7 +77,7 @@ def create(request: _DistributedBackendOptions, pg_options: object) -> ProcessGr
         # Only here does the whole job take part, and a later subgroup may need MPI.
         alone = is_default and size == 1 and not options.shared_memory
         if alone or all(card.mpi_launched for card in cards):
-            job.start(request.timeout)
+            job.start(membership.timeout)
         if not options.shared_memory:
             mpi_ranks, mpi_tag = _agree_on_mpi(meeting, "shared_memory is off")
         elif len(neighbours) < size:
@@ -78,38 +88,39 @@ def create(request: _DistributedBackendOptions, pg_options: object) -> ProcessGr
                 mpi_ranks, mpi_tag = _agree_on_mpi(meeting, problem)
     except _Refusal as refusal:
         meeting.close()
-        raise dist.DistBackendError(f"{name}: {refusal}") from None
+        message = f'pgx_mpi: group "{membership.name}": {refusal}'
+        if isinstance(refusal, _LacksMpi) and options.shared_memory:
+            raise NoMpiError(
+                message, "its ranks share no memory, and MPI does not join them"
+            ) from None
+        raise dist.DistBackendError(message) from None
     meeting.close()
 
-    group: ProcessGroupMPIX = native().make_group(
-        rank, size, crowded, memory, mpi_ranks, mpi_tag, options
-    )
-    _open_groups[:] = [other for other in _open_groups if not other._closed] + [group]
     if problem and rank == 0:
         warnings.warn(f"pgx_mpi uses MPI, which is slower: {problem}.", stacklevel=1)
-    return group
+    wiring = {"crowded": crowded, "segment": memory, "mpi_ranks": mpi_ranks, "mpi_tag": mpi_tag}
+    return {"rank": rank, "size": size, "options": options, **wiring}
 
 
 class _Refusal(Exception):
     """Raised on all ranks in the same round of the meeting."""
 
 
-def _own_options(given: Any, request: _DistributedBackendOptions) -> Any:
-    kind = native().ProcessGroupMPIX.Options
+class _LacksMpi(_Refusal):
+    """MPI does not join these ranks."""
+
+
+def _own_options(given: Any) -> Any:
+    kind = native().Group.Options
     if isinstance(given, kind):
-        options = copy.copy(given)
-    elif given is None or isinstance(given, dist._Backend.Options):
+        return copy.copy(given)
+    if given is None or isinstance(given, dist._Backend.Options):
         # A mixed backend string hands every backend the same options.
-        options = kind()
-    else:
-        raise TypeError(
-            "pgx_mpi: `pg_options` must be a torch_pgx.ProcessGroupMPIX.Options, not "
-            f"{type(given).__name__}."
-        )
-    options._timeout = request.timeout
-    options.group_name = request.group_id
-    options.global_ranks_in_group = request.global_ranks_in_group
-    return options
+        return kind()
+    raise TypeError(
+        "pgx_mpi: `pg_options` must be a torch_pgx.ProcessGroupMPIX.Options, not "
+        f"{type(given).__name__}."
+    )
 
 
 def _launched_by_mpi(size: int) -> bool:
@@ -163,23 +174,15 @@ def _agree_on_mpi(meeting: Meeting, why: str) -> tuple[list[int], int]:
     members = meeting.exchange(own)
     need = f"the group needs MPI, because {why}, but"
     if None in members:
-        raise _Refusal(
+        raise _LacksMpi(
             f"{need} MPI is not running on rank {members.index(None)}. {job.HOW_TO_LAUNCH}"
         )
     ranks = [member["rank"] for member in members]
     if len({member["job"] for member in members}) > 1 or len(set(ranks)) < len(ranks):
-        raise _Refusal(f"{need} its ranks belong to different MPI jobs. {job.HOW_TO_LAUNCH}")
+        raise _LacksMpi(f"{need} its ranks belong to different MPI jobs. {job.HOW_TO_LAUNCH}")
     if not all(member["threads"] for member in members):
-        raise _Refusal(
+        raise _LacksMpi(
             f"{need} MPI was started without MPI_THREAD_MULTIPLE. Let torch_pgx start it, or ask "
             'for that level (mpi4py.rc.thread_level = "multiple").'
         )
     return ranks, members[0]["tag"]
-
-
-@atexit.register
-def _close_open_groups() -> None:
-    # The grace lets a collective that nobody waited for reach the peers, and is short because
-    # after an exception on this rank they may never make the matching call.
-    for group in _open_groups:
-        group._close(timedelta(seconds=1), "the process is exiting.")

@@ -1,27 +1,26 @@
-"""Loads the C++ extension, which exists only where the build found MPI."""
+"""The C++ extension of pgx_mpi."""
 
-import importlib
 from types import ModuleType
 
 import torch.distributed as dist
 
-_NAME = "torch_pgx._mpi._native"
-_REBUILD = "pip install --no-build-isolation --no-deps --force-reinstall PATH_TO_TORCH_PGX"
+from torch_pgx import _extension
 
 
 def native() -> ModuleType:
-    """The extension module. Raises DistBackendError, with the remedy, if it cannot be had."""
+    return _extension.load(
+        "mpi",
+        if_absent="no MPI was found when torch-pgx was built. Install one (Debian and Ubuntu: "
+        "apt-get install libopenmpi-dev openmpi-bin), see that mpicc is on PATH",
+        if_broken="It needs the MPI and the torch that it was built with. Install that MPI (Debian "
+        "and Ubuntu: apt-get install openmpi-bin), or",
+    )
+
+
+def is_mpi_available() -> bool:
+    """Whether pgx_mpi was built and its MPI library loads. Does not start MPI."""
     try:
-        return importlib.import_module(_NAME)
-    except ModuleNotFoundError:
-        raise dist.DistBackendError(
-            "pgx_mpi is not available, because no MPI was found when torch-pgx was built. Install "
-            "one (Debian and Ubuntu: apt-get install libopenmpi-dev openmpi-bin), see that mpicc "
-            f"is on PATH, and build again: {_REBUILD}"
-        ) from None
-    except ImportError as error:
-        raise dist.DistBackendError(
-            f"pgx_mpi could not be loaded: {error}. It needs the MPI and the torch that it was "
-            "built with. Install that MPI (Debian and Ubuntu: apt-get install openmpi-bin), or "
-            f"build again: {_REBUILD}"
-        ) from error
+        native()
+    except dist.DistBackendError:
+        return False
+    return True

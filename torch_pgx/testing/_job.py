@@ -1,6 +1,6 @@
 """The description of the ranks that a test runs on."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -27,6 +27,10 @@ class Job:
     env: Mapping[str, str] = field(default_factory=dict)
     name: str = ""
     """Stands in test ids in place of the backend."""
+    eager: bool = False
+    """Whether the default group is given its `device_id`."""
+    prepare: Callable[[], object] | None = None
+    """Each rank calls it first. It may supply the device, whose absence then skips nothing."""
 
     def __post_init__(self) -> None:
         if self.world_size < 1:
@@ -37,12 +41,12 @@ class Job:
     def __str__(self) -> str:
         words = [self.name or self.backend or "ranks"]
         words += [word for word in (self.device, self.launcher) if word not in ("cpu", "fork")]
-        return "-".join([*words, f"n{self.world_size}"])
+        return "-".join([*words, *["eager"][: self.eager], f"n{self.world_size}"])
 
 
 def obstacle(job: Job) -> str | None:
     """Why the job cannot run on this machine, if it cannot."""
-    if job.device != "cpu":
+    if job.device != "cpu" and job.prepare is None:
         accelerator = torch.accelerator.current_accelerator(check_available=True)
         if accelerator is None or accelerator.type != job.device:
             return f"no {job.device} device is available"
@@ -53,6 +57,8 @@ def obstacle(job: Job) -> str | None:
             return f"this torch was built without {backend}"
     if ("pgx_mpi" in backends or job.launcher == "mpirun") and not torch_pgx.is_mpi_available():
         return "torch-pgx was built without MPI"
+    if "pgx_nccl" in backends and job.prepare is None and not torch_pgx.is_nccl_available():
+        return "pgx_nccl was not built, or has no NCCL or no GPU"
     if job.launcher == "mpirun":
         try:
             mpirun(job.world_size)

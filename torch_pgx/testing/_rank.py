@@ -105,12 +105,15 @@ def _join(setup: Setup, rank: int) -> None:
     )
     torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // job.world_size))
     multiprocessing.set_start_method(None, force=True)  # not the fork server that made this rank
+    if job.prepare is not None:
+        job.prepare()
     _load(setup.module, setup.file)  # which may register the backend
     if job.device != "cpu":
         torch.accelerator.set_device_index(_device(job, rank))
     if job.backend is not None:
         method = "mpi://" if job.launcher == "mpirun" else "env://"
-        dist.init_process_group(job.backend, init_method=method, pg_options=job.options)
+        bound = _device(job, rank) if job.eager else None
+        dist.init_process_group(job.backend, method, pg_options=job.options, device_id=bound)
 
 
 def _device(job: Job, rank: int) -> torch.device:

@@ -4,15 +4,21 @@
 
 namespace pgx {
 
-// The tensors of an operation as plain memory, one span for each part. A contiguous tensor is
-// used where it lies. A strided one, or an input that an output overlaps, goes through a copy.
-class HostBuffers {
+// The tensors of an operation as plain memory on one device, one span for each part. A contiguous
+// tensor on that device is used where it lies. Any other, or an input that an output overlaps, goes
+// through a copy. On an accelerator the copies are made in the order of the current stream.
+class Buffers {
  public:
   // Reads the inputs, so make it when the operation is next in line.
-  HostBuffers(const Operation& operation, int rank, int size);
+  Buffers(const Operation& operation, int rank, int size, c10::Device device = c10::kCPU);
 
   std::span<const Bytes> inputs() const { return {inputs_.data(), inputs_.size()}; }
   std::span<const Bytes> outputs() const { return {outputs_.data(), outputs_.size()}; }
+  // Whether the parts lie one after another.
+  static bool adjoin(std::span<const Bytes> parts);
+  // All the parts of a side as one span, through a copy unless they adjoin.
+  Bytes joinInputs();
+  Bytes joinOutputs();
   // Moves results from copies to their tensors.
   void writeBack() const;
   // For an operation that ended while MPI may still touch its memory: never frees any of it.
@@ -24,11 +30,14 @@ class HostBuffers {
   void addSide(Parts& parts, const Side& side, bool read, bool write, int size);
   Bytes expose(const at::Tensor& tensor, bool read, bool write);
   void separateInputs(int rank);
+  Bytes allocate(size_t bytes);
+  at::Tensor asTensor(Bytes bytes) const;
 
+  c10::Device device_;
   Parts inputs_;
   Parts outputs_;
   std::vector<at::Tensor> copies_;
-  std::vector<std::pair<at::Tensor, at::Tensor>> writeBacks_;  // to, from
+  std::vector<std::pair<at::Tensor, at::Tensor>> writeBacks_;  // to, from; the last one first
 };
 
 }  // namespace pgx

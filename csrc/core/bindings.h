@@ -1,0 +1,62 @@
+// What the Python bindings of all backends share. Only binding files include it: it is slow.
+#pragma once
+
+#include <pybind11/chrono.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include "core/backend.h"
+#include "core/health.h"
+
+namespace pgx {
+
+using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
+// Groups are made in Python, where their ranks meet. torch splits and ends them from C++, so these
+// calls are passed up to the Python subclass, which derives from torch_pgx._lifecycle.Managed.
+template <typename Group>
+class Managed final : public Group {
+ public:
+  using Group::Group;
+
+  bool supportsSplitting() const override { return true; }
+
+  c10::intrusive_ptr<c10d::Backend> split(
+      const c10::intrusive_ptr<c10d::Store>& store, const std::vector<int>& ranks,
+      const c10::intrusive_ptr<c10d::Backend::Options>& options) override {
+    const py::gil_scoped_acquire gil;
+    const py::object part = py::cast(this).attr("_split")(store, ranks, options);
+    return part.is_none() ? nullptr : part.cast<c10::intrusive_ptr<c10d::Backend>>();
+  }
+
+  void shutdown() override {
+    Group::shutdown();
+    release();
+  }
+
+  void abort() override {
+    Group::abort();
+    release();
+  }
+
+ private:
+  void release() {
+    const py::gil_scoped_acquire gil;
+    // Once released, the Python object may be gone, and its stand-in has no such method.
+    if (const py::object self = py::cast(this); py::hasattr(self, "_release")) {
+      self.attr("_release")();
+    }
+  }
+};
+
+template <typename Group>
+auto bindManaged(py::module_& module) {
+  using Bound = Managed<Group>;
+  const py::module_ dist = py::module_::import("torch.distributed");
+  py::register_local_exception<Failure>(module, "Failure", dist.attr("DistBackendError"));
+  return py::class_<Bound, c10::intrusive_ptr<Bound>, c10d::Backend>(module, "Group")
+      .def_property_readonly("_failed", &Bound::failed)
+      .def("_set_default_timeout", &Bound::setTimeout)
+      .def("_close", &Bound::close, WithoutGil());
+}
+
+}  // namespace pgx

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <c10/core/Event.h>
+#include <c10/core/StreamGuard.h>
+#include <c10/util/FunctionRef.h>
+
+#include <mutex>
+#include <unordered_map>
+
+namespace pgx::mpi {
+
+// A group's streams for copies between an accelerator and host memory, one a device.
+class CopyStreams {
+ public:
+  c10::Stream on(c10::Device device) {
+    const std::lock_guard lock(mutex_);
+    auto found = streams_.find(device);
+    if (found == streams_.end()) {
+      const c10::impl::VirtualGuardImpl api(device.type());
+      found = streams_.emplace(device, api.getStreamFromGlobalPool(device, true)).first;
+    }
+    return found->second;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::unordered_map<c10::Device, c10::Stream> streams_;
+};
+
+// The point that the caller's stream had reached at a call whose copies are made later, perhaps by
+// another thread. It is empty for CPU tensors.
+class StreamPosition {
+ public:
+  StreamPosition(c10::Device device, CopyStreams& streams) {
+    if (!device.is_cpu()) {
+      copier_ = streams.on(device);
+      reached_.emplace(device.type());
+      reached_->record(c10::impl::VirtualGuardImpl(device.type()).getStream(device));
+    }
+  }
+
+  // Calls `copy` with a current stream that follows that point, and waits for what it queued. So a
+  // finished call needs no further ordering, whichever stream uses its result.
+  void resume(c10::function_ref<void()> copy) {
+    if (!copier_) {
+      return copy();
+    }
+    const c10::StreamGuard guard(*copier_);
+    reached_->block(*copier_);
+    reached_.reset();  // here, since freeing it with another device current can make a context
+    copy();
+    copier_->synchronize();
+  }
+
+ private:
+  std::optional<c10::Stream> copier_;
+  std::optional<c10::Event> reached_;
+};
+
+}  // namespace pgx::mpi

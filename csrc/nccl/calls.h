@@ -1,0 +1,21 @@
+// From an operation to NCCL's calls.
+#pragma once
+
+#include "core/operation.h"
+#include "nccl/communicator.h"
+
+namespace pgx::nccl {
+
+// Raises ValueError for what NCCL cannot do.
+void requireSupport(const Request& request, int rank, const Library& library);
+
+// Raises ValueError if this rank would contribute a NaN, and blocks the host to find out. In a
+// graph it adds an assertion on the device instead.
+void requireNoNan(const Request& request, int rank, const c10::Stream& stream);
+
+// Puts the request on `stream`, which is current, as one NCCL group. A barrier reduces `token`.
+// `rank` and `size` are the communicator's, which for an unbatched message has its two ends only.
+void enqueue(const Request& request, Communicator& communicator, const c10::Stream& stream,
+             int rank, int size, const at::Tensor& token);
+
+}  // namespace pgx::nccl

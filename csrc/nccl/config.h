@@ -1,0 +1,32 @@
+#pragma once
+
+#include <nccl.h>
+
+#include <map>
+#include <string>
+#include <variant>
+#include <vector>
+
+namespace pgx::nccl {
+
+// Values for members of ncclConfig_t, by their names there. torch_pgx/_nccl/fields.py checks them.
+class Config {
+ public:
+  using Values = std::map<std::string, std::variant<int, std::string>>;
+
+  // The members in the header that this is built with, in their order, and whether each is text.
+  static std::vector<std::pair<std::string, bool>> members();
+
+  Config(Values values, std::string text) : values_(std::move(values)), text_(std::move(text)) {}
+
+  // It points into this object, which must outlive the communicator: NCCL keeps `commName`.
+  ncclConfig_t native() const;
+  // As the user would write it.
+  const std::string& text() const { return text_; }
+
+ private:
+  Values values_;
+  std::string text_;
+};
+
+}  // namespace pgx::nccl

@@ -1,0 +1,70 @@
+#pragma once
+
+#include <condition_variable>
+#include <thread>
+
+#include "core/callback_pool.h"
+#include "nccl/flight.h"
+
+namespace pgx::nccl {
+
+// A thread that looks over a group's flights and communicators, for timeouts and for NCCL's
+// asynchronous errors. It never takes the GIL, nor a lock that is held inside NCCL.
+class Watchdog {
+ public:
+  // With `endsProcess` false, a failure aborts the group's communicators instead.
+  Watchdog(std::string group, int rank, bool endsProcess, std::shared_ptr<Health> health)
+      : group_(std::move(group)),
+        rank_(rank),
+        endsProcess_(endsProcess),
+        health_(std::move(health)) {}
+  ~Watchdog() { stop(); }
+
+  void start(c10::Device device);
+  // Throws Failure if the group has failed.
+  void watch(std::shared_ptr<Communicator> communicator);
+  void watch(std::shared_ptr<Flight> flight);
+  void forget(const std::shared_ptr<Communicator>& communicator);
+
+  // Returns whether every flight ended within `grace`.
+  bool drain(Timeout grace);
+  // From here on no result is at stake, so a failure only aborts.
+  void spareProcess() { endsProcess_ = false; }
+  // Fails the group for an error that a caller has been told of. Where a failure ends the process,
+  // earlier operations are left to run, and stay under watch.
+  void fail(const std::string& reason);
+  // Fails the group, and aborts its communicators.
+  void abort(const std::string& reason);
+  // Flights that have not ended keep their tensors for good.
+  void stop();
+
+ private:
+  using Flights = std::vector<std::shared_ptr<Flight>>;
+
+  void loop();
+  // Returns whether no flight is left.
+  bool sweep();
+  void dropEnded();
+  std::optional<std::string> findTrouble();
+  [[noreturn]] void endProcess(const std::string& reason) const;
+
+  const std::string group_;
+  const int rank_;
+  std::atomic<bool> endsProcess_;
+  std::atomic<bool> aborted_{false};
+  const std::shared_ptr<Health> health_;
+  const std::shared_ptr<CallbackPool> releaser_ = std::make_shared<CallbackPool>();
+  std::optional<c10::Device> device_;
+
+  std::mutex mutex_;  // only ever held for a moment
+  std::condition_variable stopping_;
+  bool stopped_ = false;
+  Flights arrivals_;
+  std::vector<std::shared_ptr<Communicator>> communicators_;
+
+  std::mutex sweepMutex_;
+  Flights flights_;  // oldest first
+  std::thread thread_;
+};
+
+}  // namespace pgx::nccl

@@ -1,0 +1,201 @@
+// The driver double as torch's PrivateUse1 device. One translation unit, because each one that
+// includes torch costs many seconds.
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/detail/PrivateUse1HooksInterface.h>
+#include <c10/core/CPUAllocator.h>
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+
+#include <atomic>
+#include <thread>
+
+#include "kernels.h"
+
+namespace sim {
+namespace {
+
+thread_local int currentNumbers[kDevices];
+std::atomic<int> queryDelayMs{0};
+
+int indexOf(c10::Device device) {
+  TORCH_CHECK(device.index() < kDevices, "sim: invalid device ordinal");
+  return device.has_index() ? device.index() : currentDevice();
+}
+
+c10::Stream wrap(c10::Device device, int number) {
+  return c10::Stream(c10::Stream::UNSAFE,
+                     {c10::kPrivateUse1, static_cast<c10::DeviceIndex>(indexOf(device))}, number);
+}
+
+Stream& unwrap(const c10::Stream& stream) {
+  return Stream::numbered(indexOf(stream.device()), static_cast<int>(stream.id()));
+}
+
+struct Guard final : c10::impl::DeviceGuardImplInterface {
+  c10::DeviceType type() const override { return c10::kPrivateUse1; }
+  c10::DeviceIndex deviceCount() const noexcept override { return kDevices; }
+  c10::Device getDevice() const override {
+    return {type(), static_cast<c10::DeviceIndex>(currentDevice())};
+  }
+  void setDevice(c10::Device device) const override { currentDevice() = indexOf(device); }
+  void uncheckedSetDevice(c10::Device device) const noexcept override { setDevice(device); }
+  c10::Device exchangeDevice(c10::Device device) const override {
+    const c10::Device previous = getDevice();
+    setDevice(device);
+    return previous;
+  }
+  void synchronizeDevice(c10::DeviceIndex index) const override {
+    forbidDuringCapture("synchronizing a device");
+    for (int number = 0; number <= 2 * kPoolStreams; ++number) {
+      unwrap(wrap({type(), index}, number)).synchronize();
+    }
+  }
+
+  c10::Stream getStream(c10::Device device) const override {
+    return wrap(device, currentNumbers[indexOf(device)]);
+  }
+  c10::Stream getDefaultStream(c10::Device device) const override { return wrap(device, 0); }
+  c10::Stream getStreamFromGlobalPool(c10::Device device, bool high) const override {
+    static std::atomic<unsigned> next[2];
+    return wrap(device, 1 + high * kPoolStreams + next[high]++ % kPoolStreams);
+  }
+  c10::Stream getNewStream(c10::Device device, int priority) const override {
+    return getStreamFromGlobalPool(device, priority < 0);
+  }
+  c10::Stream exchangeStream(c10::Stream stream) const override {
+    return wrap(stream.device(),
+                std::exchange(currentNumbers[indexOf(stream.device())], stream.id()));
+  }
+  void* getStreamNativeHandle(const c10::Stream stream) const override {
+    return stream.id() == 0 ? nullptr : &unwrap(stream);
+  }
+  bool queryStream(const c10::Stream& stream) const override {
+    forbidDuringCapture("querying a stream");
+    return unwrap(stream).mark().reached();
+  }
+  void synchronizeStream(const c10::Stream& stream) const override {
+    forbidDuringCapture("synchronizing a stream");
+    unwrap(stream).synchronize();
+  }
+  void recordDataPtrOnStream(const c10::DataPtr& pointer,
+                             const c10::Stream& stream) const override {
+    Memory::instance().recordStream(pointer, unwrap(stream));
+  }
+
+  void record(void** event, const c10::Stream& stream, c10::DeviceIndex index,
+              c10::EventFlag) const override {
+    TORCH_CHECK(index == -1 || index == stream.device_index(),
+                "sim: the event is of another device");
+    *event = *event ? *event : new Mark;
+    *static_cast<Mark*>(*event) = unwrap(stream).mark();
+  }
+  void block(void* event, const c10::Stream& stream) const override {
+    if (event) {
+      unwrap(stream).follow(*static_cast<Mark*>(event));
+    }
+  }
+  bool queryEvent(void* event) const override {
+    forbidDuringCapture("querying an event");
+    if (queryDelayMs > 0) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(queryDelayMs));
+    }
+    return !event || static_cast<Mark*>(event)->reached();
+  }
+  void synchronizeEvent(void* event) const override {
+    forbidDuringCapture("synchronizing an event");
+    if (event) {
+      static_cast<Mark*>(event)->await();
+    }
+  }
+  void destroyEvent(void* event, c10::DeviceIndex) const noexcept override {
+    delete static_cast<Mark*>(event);
+  }
+};
+
+struct Hooks final : at::PrivateUse1HooksInterface {
+  bool isBuilt() const override { return true; }
+  bool isAvailable() const override { return true; }
+  bool hasPrimaryContext(c10::DeviceIndex) const override { return true; }
+  c10::DeviceIndex deviceCount() const override { return kDevices; }
+  bool isPinnedPtr(const void*) const override { return true; }
+  c10::Allocator* getPinnedMemoryAllocator() const override { return c10::GetCPUAllocator(); }
+  const at::Generator& getDefaultGenerator(c10::DeviceIndex) const override {
+    return at::detail::getDefaultCPUGenerator();
+  }
+  void resizePrivateUse1Bytes(const c10::Storage& storage, size_t bytes) const override {
+    resizeStorage(storage, bytes);
+  }
+};
+
+C10_REGISTER_GUARD_IMPL(PrivateUse1, Guard);
+
+const bool registered = [] {
+  at::RegisterPrivateUse1HooksInterface(new Hooks);
+  c10::SetAllocator(c10::kPrivateUse1, &Memory::instance());
+  return true;
+}();
+
+Stream& current() {
+  return currentStream(currentDevice());
+}
+
+}  // namespace
+
+Stream& currentStream(int device) {
+  return Stream::numbered(device, currentNumbers[device]);
+}
+
+// For sim.py, through ctypes.
+extern "C" {
+
+void sim_sleep(int milliseconds) {
+  current().launch([=] { std::this_thread::sleep_for(std::chrono::milliseconds(milliseconds)); });
+}
+
+void sim_delay_queries(int milliseconds) {
+  queryDelayMs = milliseconds;
+}
+
+void sim_begin_capture() {
+  current().beginCapture();
+}
+
+// Returns null, and says why in `error`, if the capture was spoiled.
+void* sim_end_capture(char* error, size_t length) {
+  try {
+    return new auto(current().endCapture());
+  } catch (const std::exception& failure) {
+    std::snprintf(error, length, "%s", failure.what());
+    return nullptr;
+  }
+}
+
+void sim_replay(std::shared_ptr<Graph>* graph) {
+  current().replay(*graph);
+}
+
+void sim_delete_graph(std::shared_ptr<Graph>* graph) {
+  delete graph;
+}
+
+void sim_use_pool(int pool, Memory::Allocate* allocate) {
+  Memory::source = {pool, allocate};
+}
+
+void sim_empty_pool(int pool, Memory::Free* free) {
+  Memory::instance().emptyPool(pool, free);
+}
+
+// Writes the address and the size of each, and returns how many numbers that is.
+size_t sim_pool_segments(int pool, size_t* numbers, size_t room) {
+  size_t count = 0;
+  for (const auto& [address, bytes] : Memory::instance().segments(pool)) {
+    if (count + 2 <= room) {
+      numbers[count++] = reinterpret_cast<size_t>(address);
+      numbers[count++] = bytes;
+    }
+  }
+  return count;
+}
+}
+
+}  // namespace sim

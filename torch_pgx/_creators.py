@@ -1,0 +1,91 @@
+"""What torch calls to make a group under each of this package's names."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+import weakref
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+
+from torch_pgx._lifecycle import Membership
+from torch_pgx._mpi import connect
+from torch_pgx._nccl import library
+
+if TYPE_CHECKING:
+    from torch._C._distributed_c10d import _DistributedBackendOptions as Request
+
+_Type = dist.ProcessGroup.BackendType
+
+# torch gives all the backends of one group stores with a common parent. This maps that parent to
+# the backend that was made first.
+_first_made: weakref.WeakKeyDictionary[dist.Store, weakref.ref[Any]] = weakref.WeakKeyDictionary()
+
+
+def pgx_mpi(request: Request, options: object) -> Any:
+    from torch_pgx._mpi.group import ProcessGroupMPIX
+
+    backend = ProcessGroupMPIX(Membership.of(request), options)
+    partner = _partner(request, backend, "pgx_nccl")
+    return backend if partner is None else _combine(request, backend, partner)
+
+
+def pgx_nccl(request: Request, options: object) -> Any:
+    from torch_pgx._nccl.group import ProcessGroupNCCLX
+
+    backend = ProcessGroupNCCLX(Membership.of(request), options)
+    partner = _partner(request, backend, "pgx_mpi")
+    return backend if partner is None else _combine(request, partner, backend)
+
+
+def pgx(request: Request, options: object) -> dist.ProcessGroup:
+    membership = Membership.of(request)
+    for_gpu = None
+    if library.device_type() is not None:
+        from torch_pgx._nccl.group import ProcessGroupNCCLX
+
+        for_gpu = ProcessGroupNCCLX(membership.under("nccl"), options)
+    return _combine(request, _for_cpu(membership, options), for_gpu)
+
+
+def _for_cpu(membership: Membership, options: object) -> Any:
+    try:
+        connect.require_everywhere(membership.under("probe"))
+        from torch_pgx._mpi.group import ProcessGroupMPIX
+
+        return ProcessGroupMPIX(membership.under("mpi"), options)
+    except connect.NoMpiError as error:
+        if membership.rank == 0:
+            _announce_gloo(error.why)
+    store = dist.PrefixStore("gloo", membership.store)
+    gloo = dist.ProcessGroupGloo(store, membership.rank, membership.size, membership.timeout)
+    membership.stamp(gloo.options)
+    gloo._set_sequence_number_for_group()
+    return gloo
+
+
+@functools.cache
+def _announce_gloo(why: str) -> None:
+    warnings.warn(f'The backend "pgx" uses Gloo for CPU tensors, because {why}.', stacklevel=1)
+
+
+def _partner(request: Request, backend: Any, name: str) -> Any:
+    """The backend called `name` that torch has just made for the same group, if any."""
+    store: Any = request.store
+    first = _first_made.setdefault(store.underlying_store, weakref.ref(backend))()
+    return first if first is not None and first.name() == name else None
+
+
+def _combine(request: Request, for_cpu: Any, for_gpu: Any) -> dist.ProcessGroup:
+    """A whole group. torch's own would file both backends under one type, and keep only one."""
+    store: Any = request.store
+    group = dist.ProcessGroup(store.underlying_store, request.group_rank, request.group_size)
+    cpu_type = _Type.GLOO if for_cpu.name() == "gloo" else _Type.MPI
+    group._register_backend(torch.device("cpu"), cpu_type, for_cpu)
+    group._set_default_backend(cpu_type if for_gpu is None else _Type.CUSTOM)
+    if for_gpu is not None:
+        group._register_backend(torch.device(for_gpu._device_type), _Type.CUSTOM, for_gpu)
+        for_gpu._owner = weakref.ref(group)
+    return group

@@ -1,0 +1,129 @@
+"""What every backend does between being made and being destroyed."""
+
+from __future__ import annotations
+
+import atexit
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import torch
+import torch.distributed as dist
+
+from torch_pgx._meeting import Meeting
+
+if TYPE_CHECKING:
+    from torch._C._distributed_c10d import _DistributedBackendOptions
+
+# torch holds only the C++ half of a backend, so the Python half is kept here.
+_open: list[Managed] = []
+
+
+@dataclass(frozen=True)
+class Membership:
+    """This rank's place in a group that is being made."""
+
+    store: dist.Store
+    rank: int
+    size: int
+    timeout: timedelta
+    name: str
+    global_ranks: list[int]  # empty for the default group
+
+    @classmethod
+    def of(cls, request: _DistributedBackendOptions) -> Membership:
+        return cls(
+            request.store,
+            request.group_rank,
+            request.group_size,
+            request.timeout,
+            request.group_id,
+            request.global_ranks_in_group,
+        )
+
+    def global_rank(self, rank: int) -> int:
+        return self.global_ranks[rank] if self.global_ranks else rank
+
+    def part(self, ranks: list[int], key: str, **changes: Any) -> Membership:
+        """The place in a group of some of these ranks, which meet under `key`."""
+        return replace(
+            self.under(key),
+            rank=ranks.index(self.rank),
+            size=len(ranks),
+            global_ranks=[self.global_rank(rank) for rank in ranks],
+            **changes,
+        )
+
+    def under(self, key: str) -> Membership:
+        """The same place, for one of several backends of the group."""
+        return replace(self, store=dist.PrefixStore(key, self.store))
+
+    def meet(self, backend: str) -> Meeting:
+        title = f'{backend}: group "{self.name}"'
+        return Meeting(self.store, self.rank, self.size, self.timeout, title)
+
+    def stamp(self, options: Any) -> None:
+        options._timeout = self.timeout
+        options.group_name = self.name
+        options.global_ranks_in_group = self.global_ranks
+
+
+class Managed:
+    """A base of each backend's Python class. csrc/core/bindings.h calls `_split` and `_release`."""
+
+    # At exit, the time for a call that nobody waited for to reach the peers. It is short because
+    # after an exception on this rank they may never make the matching call.
+    _EXIT_GRACE: ClassVar[timedelta]
+
+    if TYPE_CHECKING:
+
+        def _close(self, grace: timedelta, reason: str) -> None: ...
+
+    def _open(self, membership: Membership) -> None:
+        self._membership = membership
+        self._splits = 0
+        self._last_split: tuple[dist.Store, Managed | None] | None = None
+        _open.append(self)
+
+    def _release(self) -> None:
+        if self in _open:
+            _open.remove(self)
+            # A store that lived on would hand its old keys to the next default group.
+            del self._membership, self._last_split
+
+    def perform_nocolor_split(self, device: torch.device) -> None:
+        """torch calls this on ranks that `new_group` leaves out. Its members need no help."""
+
+    def _split(self, store: dist.Store, ranks: list[int], options: Any) -> Managed | None:
+        # torch asks once for each device type that this backend serves.
+        if self._last_split is not None and self._last_split[0] is store:
+            return self._last_split[1]
+        if not all(0 <= rank < self._membership.size for rank in ranks):
+            raise ValueError(
+                f"split_group: `split_ranks` has {ranks}, but the parent group has ranks 0 to "
+                f"{self._membership.size - 1}."
+            )
+        self._splits += 1
+        membership = None
+        if self._membership.rank in ranks:
+            # Not under `store`: its name depends on how many groups a rank holds, which may differ.
+            key = f"split/{self._splits}/{ranks[0]}"
+            membership = self._membership.part(
+                ranks, key, timeout=options._timeout, name=options.group_name
+            )
+        part = self._make_part(membership, ranks, options)
+        self._last_split = store, part
+        return part
+
+    def _make_part(
+        self, membership: Membership | None, ranks: list[int], options: Any
+    ) -> Managed | None:
+        """Called on every rank of the parent. `membership` is None on those outside `ranks`."""
+        raise NotImplementedError
+
+
+@atexit.register
+def _close_open_groups() -> None:
+    # Helper threads must end before the interpreter does.
+    for group in _open:
+        group._close(group._EXIT_GRACE, "the process is exiting.")

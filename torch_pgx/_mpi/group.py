@@ -1,0 +1,29 @@
+"""The backend's class. Importing this module loads MPI."""
+
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+from torch_pgx._lifecycle import Managed, Membership
+from torch_pgx._mpi import connect
+from torch_pgx._mpi.loader import native
+
+if TYPE_CHECKING:
+    from torch_pgx._mpi._native import Group
+else:
+    Group = native().Group
+
+
+class ProcessGroupMPIX(Managed, Group):
+    """The pgx_mpi backend. torch.distributed makes it from the name."""
+
+    _EXIT_GRACE = timedelta(seconds=1)
+
+    def __init__(self, membership: Membership, pg_options: object) -> None:
+        Group.__init__(self, **connect.wire(membership, pg_options))
+        self._open(membership)
+
+    def _make_part(
+        self, membership: Membership | None, ranks: list[int], options: Any
+    ) -> "ProcessGroupMPIX | None":
+        own = options if isinstance(options, Group.Options) else self.options
+        return None if membership is None else ProcessGroupMPIX(membership, own)

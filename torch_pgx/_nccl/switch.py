@@ -1,0 +1,74 @@
+"""nccl_config, which changes the options of a live group."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from types import TracebackType
+from typing import Any
+
+import torch.distributed as dist
+
+from torch_pgx._nccl.config import Rule, changed, checked_rules, keywords_of
+from torch_pgx._nccl.fields import Value
+from torch_pgx._nccl.group import ProcessGroupNCCLX
+from torch_pgx._nccl.routing import Settings, refuse_fixed_fields
+
+
+class nccl_config:
+    """Change fields of a group's config, or its rules: for good, or for a `with` block.
+
+    Every rank of the group must make the same switches, at the same place among its collectives.
+    A field given here wins over the rules that the group has, and None unsets it. `rules` replaces
+    those rules. `group` is the default group if None. On a non-member it does nothing.
+    """
+
+    def __init__(
+        self,
+        group: dist.ProcessGroup | None = None,
+        *,
+        rules: Sequence[Rule] | None = None,
+        **fields: Value | None,
+    ) -> None:
+        self._backend = _backend_of(group)
+        if self._backend is None:
+            return
+        self._before = self._backend._router.settings
+        config = changed(self._before.config, fields)
+        refuse_fixed_fields(fields)
+        if rules is None:
+            unset: dict[str, Any] = dict.fromkeys(fields)
+            rules = [Rule(**keywords_of(rule) | unset) for rule in self._before.rules]
+        self._backend._switch(Settings(config, checked_rules(rules)))
+
+    def __enter__(self) -> None:
+        if self._backend is not None:
+            self._backend._router.held.append(self._before)
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        # Its communicators were held, so this needs no other rank, and works after an exception.
+        if self._backend is not None:
+            self._backend._router.held.remove(self._before)
+            if not self._backend._failed:
+                self._backend._switch(self._before)
+
+
+def _backend_of(group: Any) -> ProcessGroupNCCLX | None:
+    if group == dist.GroupMember.NON_GROUP_MEMBER:
+        return None
+    group = dist.distributed_c10d._get_default_group() if group is None else group
+    if not isinstance(group, dist.ProcessGroup):
+        raise TypeError(f"nccl_config: `group` must be a ProcessGroup, not {type(group).__name__}.")
+    for device in group._device_types:
+        backend = group._get_backend(device)
+        # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps every backend.
+        if isinstance(backend := getattr(backend, "wrapped_pg", backend), ProcessGroupNCCLX):
+            return backend
+    raise ValueError(
+        f'nccl_config: group "{group.group_name}" was destroyed, or does not use pgx_nccl. Make it '
+        'with the backend "pgx_nccl" or "pgx".'
+    )
