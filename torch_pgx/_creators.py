@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import warnings
 import weakref
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -61,7 +62,9 @@ def _for_cpu(membership: Membership, options: object) -> Any:
             _announce_gloo(error.why)
     store = dist.PrefixStore("gloo", membership.store)
     gloo = dist.ProcessGroupGloo(store, membership.rank, membership.size, membership.timeout)
-    membership.stamp(gloo.options)
+    # Left empty, as for a default group, it makes Gloo's split read past the end of the list.
+    ranks = [membership.global_rank(rank) for rank in range(membership.size)]
+    replace(membership, global_ranks=ranks).stamp(gloo.options)
     gloo._set_sequence_number_for_group()
     return gloo
 

@@ -8,6 +8,7 @@
 #include "core/cuda_driver.h"
 #include "nccl/calls.h"
 #include "nccl/rendezvous.h"
+#include "nccl/teardown.h"
 #include "nccl/work.h"
 
 namespace pgx::nccl {
@@ -211,7 +212,9 @@ void ProcessGroupNCCLX::evict(const CommunicatorPtr& communicator) {
   manage("evicting a communicator", [&] {
     if (std::erase(kept_, communicator) != 0) {
       awaitCollectives();
-      destroy(communicator);
+      runErrand("evicting a communicator", communicator, timeout(),
+                [&] { communicator->destroy(); });
+      watchdog_->forget(communicator);
     }
   });
 }
@@ -272,18 +275,6 @@ void ProcessGroupNCCLX::awaitCollectives() {
   }
 }
 
-void ProcessGroupNCCLX::destroy(const CommunicatorPtr& communicator) {
-  // NCCL would wait for the graph to be deleted, which may be never. Its memory goes with the
-  // process.
-  if (communicator->captured) {
-    new auto(communicator);
-  } else {
-    runErrand("destroying a communicator", communicator, timeout(),
-              [&] { communicator->destroy(); });
-  }
-  watchdog_->forget(communicator);
-}
-
 void ProcessGroupNCCLX::runErrand(const char* errand, const CommunicatorPtr& communicator,
                                   Timeout timeout, c10::function_ref<void()> call) {
   const auto flight = std::make_shared<Flight>(errand, communicator, timeout);
@@ -317,25 +308,14 @@ void ProcessGroupNCCLX::close(Timeout grace, const std::string& reason) {
   if (fork_.inChild()) {
     return;
   }
+  const bool idle = grace > Timeout(0) && bound_ && watchdog_->drain(grace) && !failed();
   // Destroying waits for the other ranks, so it is only for a group that they all destroy.
-  if (grace > Timeout(0) && !closed_.exchange(true) && bound_ && watchdog_->drain(grace) &&
-      grace == kForever) {
-    watchdog_->spareProcess();
-    try {
-      const std::scoped_lock lock(mutex_, pairsMutex_);
-      const c10::DeviceGuard guard(token_.device());
-      // All ranks go in one order: the group's communicators by age, then pairs by peer.
-      for (const auto& communicator : kept_) {
-        destroy(communicator);
-      }
-      for (const auto& [peer, pair] : pairs_) {
-        if (pair.lane) {
-          destroy(pair.communicator);
-        }
-      }
-    } catch (const Failure& failure) {
-      TORCH_WARN(kName, ": group \"", setup_.name, "\" was aborted instead of destroyed: ",
-                 failed() ? health_->reason() : failure.what());
+  if (idle && grace == kForever) {
+    health_->fail(reason);
+    // Any two ranks made the ones that they share in the same order, since each waited for both.
+    if (!destroyAll(watchdog_->forgetAll(), token_.device(), *setup_.store, timeout())) {
+      TORCH_WARN(kName, ": gave up waiting for the other ranks to destroy group \"", setup_.name,
+                 "\". Every rank must destroy its groups, in the same order.");
     }
   }
   watchdog_->abort(reason);

@@ -79,7 +79,6 @@ class ProcessGroupNCCLX : public Backend {
   void inherit(ProcessGroupNCCLX* child, const char* errand,
                c10::function_ref<void(Communicator& parent, Communicator* child)> make);
   void awaitCollectives();
-  void destroy(const CommunicatorPtr& communicator);
   // Runs a call that blocks the host under the watchdog's eye.
   void runErrand(const char* errand, const CommunicatorPtr& communicator, Timeout timeout,
                  c10::function_ref<void()> call);
@@ -91,7 +90,6 @@ class ProcessGroupNCCLX : public Backend {
   const ForkGuard fork_;
   const std::shared_ptr<Health> health_ = std::make_shared<Health>();
   std::unique_ptr<Watchdog> watchdog_;
-  std::atomic<bool> closed_{false};
 
   // Set once, by the first call that names a device.
   std::once_flag binding_;

@@ -3,11 +3,11 @@
 #include <c10/core/DeviceGuard.h>
 #include <signal.h>
 
-#include <future>
 #include <unordered_set>
 
 #include "core/cuda_driver.h"
 #include "nccl/poll.h"
+#include "nccl/teardown.h"
 
 namespace pgx::nccl {
 namespace {
@@ -15,8 +15,6 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr Timeout kInterval = 100ms;
-// For NCCL to finish an abort, and for a thread that it held to come back.
-constexpr Timeout kAbortGrace = 5s;
 
 // A question to CUDA can itself hang, behind a thread that waits for a hung kernel with the
 // driver's lock held. This ends the process unless it is destroyed in time.
@@ -74,6 +72,11 @@ void Watchdog::watch(std::shared_ptr<Flight> flight) {
 void Watchdog::forget(const std::shared_ptr<Communicator>& communicator) {
   const std::lock_guard lock(mutex_);
   std::erase(communicators_, communicator);
+}
+
+std::vector<std::shared_ptr<Communicator>> Watchdog::forgetAll() {
+  const std::lock_guard lock(mutex_);
+  return std::exchange(communicators_, {});
 }
 
 void Watchdog::loop() {
@@ -193,33 +196,11 @@ void Watchdog::fail(const std::string& reason) {
   endsProcess_ ? health_->fail(reason) : abort(reason);
 }
 
-// An abort frees memory, which waits for every kernel on the device, and waits for the graphs that
-// use the communicator. So each gets a thread, and none can hold up another or the caller for good.
 void Watchdog::abort(const std::string& reason) {
   health_->fail(reason);
   aborted_ = true;
-  std::unique_lock lock(mutex_);
-  const auto communicators = std::exchange(communicators_, {});
-  lock.unlock();
-  std::vector<std::future<void>> aborts;
-  for (const auto& communicator : communicators) {
-    std::packaged_task task([communicator, device = *device_] {
-      c10::OptionalDeviceGuard guard;
-      try {
-        guard.reset_device(device);
-      } catch (const c10::Error&) {
-        // NCCL's flag ends its kernels even on a device that no longer answers.
-      }
-      communicator->abort();
-    });
-    if (!communicator->captured) {
-      aborts.push_back(task.get_future());
-    }
-    std::thread(std::move(task)).detach();
-  }
-  const auto deadline = Clock::now() + kAbortGrace;
-  for (const auto& done : aborts) {
-    done.wait_until(deadline);
+  if (const auto communicators = forgetAll(); !communicators.empty()) {
+    abortAll(communicators, *device_);
   }
 }
 

@@ -25,11 +25,10 @@ class Watchdog {
   void watch(std::shared_ptr<Communicator> communicator);
   void watch(std::shared_ptr<Flight> flight);
   void forget(const std::shared_ptr<Communicator>& communicator);
+  std::vector<std::shared_ptr<Communicator>> forgetAll();
 
   // Returns whether every flight ended within `grace`.
   bool drain(Timeout grace);
-  // From here on no result is at stake, so a failure only aborts.
-  void spareProcess() { endsProcess_ = false; }
   // Fails the group for an error that a caller has been told of. Where a failure ends the process,
   // earlier operations are left to run, and stay under watch.
   void fail(const std::string& reason);
@@ -50,7 +49,7 @@ class Watchdog {
 
   const std::string group_;
   const int rank_;
-  std::atomic<bool> endsProcess_;
+  const bool endsProcess_;
   std::atomic<bool> aborted_{false};
   const std::shared_ptr<Health> health_;
   const std::shared_ptr<CallbackPool> releaser_ = std::make_shared<CallbackPool>();

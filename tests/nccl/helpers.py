@@ -85,11 +85,14 @@ class Log:
 
     def __init__(self):
         self._path = Path(os.environ["NCCL_DEBUG_FILE"])
-        self._start = self._path.stat().st_size if self._path.exists() else 0
+        self._start = len(self._text())
+
+    def _text(self):
+        return self._path.read_bytes() if self._path.exists() else b""
 
     def _read(self):
         made, calls, alive, config, position = [], [], {}, {}, 0
-        for line in self._path.read_bytes().splitlines(keepends=True):
+        for line in self._text().splitlines(keepends=True):
             recent, text = position >= self._start, line.decode(errors="replace")
             position += len(line)
             if found := re.search(r"Comm config (.+) set to (.+)", text):

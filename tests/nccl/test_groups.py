@@ -215,8 +215,12 @@ def test_a_destroy_that_other_ranks_do_not_join_ends_at_the_timeout(device, rank
     if rank == 0:
         jobs.backend_of(group)._set_default_timeout(timedelta(seconds=0.2))
         dist.destroy_process_group(group)
-        assert log.communicators()[0].end == "Abort"
+        assert log.communicators()[0].end == ""
     meet()
+    if rank != 0:
+        dist.destroy_process_group(group)
+    while log.communicators()[0].end != "Destroy":
+        time.sleep(0.01)
 
 
 @pytest.mark.ranks(*jobs.nccl(2), backend=None)

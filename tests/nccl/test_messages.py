@@ -138,7 +138,7 @@ def test_what_nccl_cannot_do_is_refused_and_nothing_is_sent(group, device, rank,
 @needs_doubles
 def test_an_argument_that_nccl_refuses_leaves_the_group_working(group, device, monkeypatch):
     monkeypatch.setenv("NCCL_DOUBLE_ARCHITECTURE", "80")
-    with pytest.raises(ValueError, match="all_reduce: .*FP8 reduction support begins with sm90"):
+    with pytest.raises(ValueError, match=r"all_reduce: .*FP8 reduction support begins with sm90"):
         dist.all_reduce(full(1, device).to(torch.float8_e5m2), async_op=True)
     assert works(group, device)
 

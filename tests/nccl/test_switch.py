@@ -183,7 +183,9 @@ def test_a_bad_switch_is_named_and_changes_nothing(device, rank):
         assert works(group, device)
     assert (log.communicators(), set(log.limits())) == ([], {64})
     dist.destroy_process_group(group)
-    with pytest.raises(dist.DistBackendError, match="can no longer be used"):
+    with pytest.raises(
+        (ValueError, dist.DistBackendError), match=r"was destroyed|no longer be used"
+    ):
         nccl_config(group, max_ctas=4)
 
 

@@ -103,7 +103,10 @@ def test_a_call_that_not_even_an_abort_frees_ends_the_process(device, rank, tmp_
     assert "NCCL has not returned even though" in last_words(rank, tmp_path, 0, trouble)
 
 
-@pytest.mark.parametrize("name", OPERATIONS)
+# For these two torch returns a future, which is complete from the start and so cannot fail later.
+@pytest.mark.parametrize(
+    "name", sorted(OPERATIONS.keys() - {"all_reduce_coalesced", "all_gather_coalesced"})
+)
 def test_with_raise_a_timeout_aborts_and_the_next_wait_and_call_raise(device, rank, name):
     group = dist.new_group(pg_options=Options(on_error="raise", blocking=len(name) % 2))
     Case(group, device).start(name).verify()

@@ -1,0 +1,85 @@
+#include "nccl/teardown.h"
+
+#include <c10/core/DeviceGuard.h>
+
+#include <future>
+
+namespace pgx::nccl {
+namespace {
+
+constexpr const char* kSomeStay = "captured";
+
+std::future<void> inBackground(c10::Device device, std::function<void()> job) {
+  std::packaged_task task([device, job = std::move(job)] {
+    c10::OptionalDeviceGuard guard;
+    try {
+      guard.reset_device(device);
+    } catch (const c10::Error&) {
+      // NCCL's flag ends its kernels even on a device that no longer answers.
+    }
+    job();
+  });
+  std::future<void> done = task.get_future();
+  std::thread(std::move(task)).detach();
+  return done;
+}
+
+}  // namespace
+
+void abortAll(const std::vector<std::shared_ptr<Communicator>>& communicators, c10::Device device) {
+  std::vector<std::future<void>> awaited;
+  // A thread for each, since one may not end until another's kernels have.
+  for (const auto& communicator : communicators) {
+    auto done = inBackground(device, [communicator] { communicator->abort(); });
+    if (!communicator->captured) {
+      awaited.push_back(std::move(done));
+    }
+  }
+  const auto deadline = Clock::now() + kAbortGrace;
+  for (const auto& done : awaited) {
+    done.wait_until(deadline);
+  }
+}
+
+bool destroyAll(std::vector<std::shared_ptr<Communicator>> communicators, c10::Device device,
+                c10d::Store& store, Timeout timeout) {
+  // A graph may be replayed or deleted at any time, so its communicator goes with the process.
+  const auto captured = std::ranges::stable_partition(
+      communicators, [](const auto& each) { return !each->captured; });
+  const bool someStay = !captured.empty();
+  if (someStay) {
+    new std::vector(captured.begin(), captured.end());
+    communicators.erase(captured.begin(), captured.end());
+  }
+  const std::future<void> done = inBackground(device, [communicators] {
+    for (const auto& communicator : communicators) {
+      try {
+        communicator->destroy();
+      } catch (const Failure&) {
+        communicator->abort();
+      }
+    }
+  });
+  // A batch of messages is captured by its own ranks only, and the others would wait for them.
+  const auto deadline = Clock::now() + timeout;
+  const auto ends = [&] {
+    return done.wait_for(std::min<Timeout>(timeout, std::chrono::seconds(1))) ==
+           std::future_status::ready;
+  };
+  try {
+    if (someStay) {
+      store.set(kSomeStay, "");
+    }
+    while (!ends() && !store.check({kSomeStay})) {
+      if (Clock::now() > deadline) {
+        return false;
+      }
+    }
+    return true;
+  } catch (const std::exception&) {
+    // The store went with the rank that hosted it.
+    return done.wait_until(deadline) == std::future_status::ready;
+  }
+}
+
+}  // namespace pgx::nccl
