@@ -47,7 +47,7 @@ def both(*sizes):
     return shm(*sizes) + mpi(*sizes)
 
 
-def _prepare_accelerator():
+def prepare_accelerator():
     log = os.path.join(os.environ["PGX_TEST_LOGS"], f"{os.getpid()}.log")
     os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_SUBSYS="ALL", NCCL_DEBUG_FILE=log)
     if not ON_GPU:
@@ -58,7 +58,7 @@ def _prepare_accelerator():
 
 
 def accelerated(*sizes, backend, name="", **fields):
-    fields.update(device=ACCELERATOR, prepare=_prepare_accelerator, name=name)
+    fields.update(device=ACCELERATOR, prepare=prepare_accelerator, name=name)
     return [Job(size, backend, **fields) for size in sizes]
 
 

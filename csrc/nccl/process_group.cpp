@@ -211,7 +211,7 @@ void ProcessGroupNCCLX::setRoutes(std::vector<Route> routes) {
 void ProcessGroupNCCLX::evict(const CommunicatorPtr& communicator) {
   manage("evicting a communicator", [&] {
     if (std::erase(kept_, communicator) != 0) {
-      awaitCollectives();
+      // NCCL lets its operations finish first.
       runErrand("evicting a communicator", communicator, timeout(),
                 [&] { communicator->destroy(); });
       watchdog_->forget(communicator);

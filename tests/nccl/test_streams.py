@@ -142,6 +142,15 @@ def test_a_tensor_outlives_its_last_reference(device, rank, dropped):
     assert dropped == "output" or only(tensors["output"]) == 16
 
 
+def test_a_tensor_outlives_a_look_by_the_watchdog(device, rank):
+    be_late(rank, 0.5)
+    dist.all_gather_single(output := full(0, device, 2000), full(4, device), async_op=True)
+    time.sleep(0.3 * (rank == 0))
+    full(-1, device)
+    dist.barrier()
+    assert only(output) == 4
+
+
 def test_a_wait_on_another_stream_does_not_free_the_input(device, rank):
     be_late(rank)
     work = dist.all_gather_single(output := full(0, device, 2000), full(4, device), async_op=True)

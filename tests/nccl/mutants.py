@@ -1,0 +1,108 @@
+"""A build of the backends in which each stream wait and keep-alive can be switched off.
+
+Each such statement is wrapped in a test of PGX_MUTANT, so one build serves for all of them. This
+module must not import a backend, which it has to replace first.
+"""
+
+import importlib.util
+import re
+import shlex
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+
+from tests import doubles
+
+ROOT = doubles.HERE.parent.parent
+BUILT = doubles.BUILT / "mutants"
+SOURCES = {
+    "nccl": [
+        f"nccl/{name}.cpp" for name in ("flight", "lane", "process_group", "watchdog", "work")
+    ],
+    "mpi": ["mpi/stream_position.h", "mpi/process_group.cpp"],
+}
+
+# A whole statement that waits or keeps, so that a new one cannot go without a test.
+_CALLS = r"[\w.>-]*(?:precede|follow|block|keep|awaitCollectives)|wait|copier_->synchronize"
+_KEEPS = r"(?:kept_|captured_)\.(?:append|push_back)|new auto"
+_OTHERS = r"communicator|std::move\(spare"  # that hold no tensor
+_STATEMENT = re.compile(rf"^ +((?:{_CALLS}|{_KEEPS})\((?!{_OTHERS}).*\);)", re.M)
+# And the conditions that decide about one, each with its value when the mutant is on.
+_CONDITIONS = {
+    "current == launch_.caller": "true",
+    "!flight.ended(*health_)": "false",
+    "results_.empty()": "false",
+}
+
+
+def mutate(path):
+    """The source with switches, and the name of each."""
+    names = []
+
+    def switch(text):
+        repeats = sum(name.partition("#")[0] == text for name in names)
+        names.append(f"{text}#{repeats + 1}" if repeats else text)
+        return f'isMutant("{names[-1]}")'
+
+    text = (ROOT / "csrc" / path).read_text()
+    text = _STATEMENT.sub(lambda found: f"if (!{switch(found[1])}) {found[1]}", text)
+    for condition, value in _CONDITIONS.items():
+        if condition in text:
+            text = text.replace(condition, f"({switch(condition)} ? {value} : {condition})")
+    return text, names
+
+
+def names():
+    return [name for paths in SOURCES.values() for path in paths for name in mutate(path)[1]]
+
+
+def _build(backend):
+    home = Path(torch.__file__).parent
+    objects = next((ROOT / "build").glob(f"temp.*-{sys.implementation.cache_tag}")) / "csrc"
+    unit = "#include <cstdlib>\n#include <string_view>\n"
+    unit += "static bool isMutant(std::string_view name) {\n"
+    unit += (
+        '  const char* chosen = std::getenv("PGX_MUTANT");\n  return chosen && chosen == name;\n}\n'
+    )
+    for path in SOURCES[backend]:
+        (BUILT / path).parent.mkdir(parents=True, exist_ok=True)
+        (BUILT / path).write_text(mutate(path)[0])
+        unit += f'#include "{path}"\n'
+    (BUILT / backend / "unit.cpp").write_text(unit)
+    folders = ["core", backend, *["shm"][: backend == "mpi"]]
+    others = [
+        path.relative_to(ROOT / "csrc")
+        for f in folders
+        for path in (ROOT / "csrc" / f).glob("*.cpp")
+    ]
+    includes = [ROOT / "csrc/nccl/cuda_types", doubles.nccl_header().parent, home / "include"]
+    command = ["c++", "-std=c++20", "-shared", "-fPIC", "-fvisibility=hidden", "-DOMPI_SKIP_MPICXX"]
+    command += [f"-I{BUILT}", f"-I{ROOT / 'csrc'}", *(f"-isystem{path}" for path in includes)]
+    command += [BUILT / backend / "unit.cpp", "-o", BUILT / f"{backend}.so"]
+    command += [
+        objects / path.with_suffix(".o") for path in others if str(path) not in SOURCES[backend]
+    ]
+    command += [f"-L{home / 'lib'}", "-lc10", "-ltorch_cpu", "-ltorch_python"]
+    if backend == "mpi":
+        command += shlex.split(subprocess.check_output(["mpicc", "-show"], text=True))[1:]
+    subprocess.run(command, check=True)
+
+
+def build():
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(_build, SOURCES))
+
+
+def install():
+    for backend in SOURCES:
+        name = f"torch_pgx._{backend}._native"
+        assert name not in sys.modules
+        spec = importlib.util.spec_from_file_location(name, BUILT / f"{backend}.so")
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[name])
+    from tests import jobs
+
+    jobs.prepare_accelerator()
