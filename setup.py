@@ -23,6 +23,7 @@ except ImportError:
 ROOT = Path(__file__).resolve().parent
 
 COMPILE_FLAGS = [
+    "-std=c++20",
     "-O3",
     "-g0",
     "-Wall",

@@ -9,12 +9,25 @@ import torch_pgx
 from tests.commands import PYTHON, ROOT, RUN, run
 
 IMPORT = """
+import torch
 import torch.distributed as dist
 defaults = dict(dist.Backend.default_device_backend_map)
 import torch_pgx
-assert "pgx_mpi" in dist.Backend.backend_list
+assert {"pgx", "pgx_mpi", "pgx_nccl"} <= set(dist.Backend.backend_list)
 assert dist.Backend.default_device_backend_map == defaults
 assert "libmpi" not in open("/proc/self/maps").read()
+assert "_native" not in open("/proc/self/maps").read()
+assert not torch.cuda.is_initialized()
+"""
+
+
+USE_EACH = """
+for name in ("pgx_mpi", "pgx_nccl", "pgx"):
+    try:
+        dist.init_process_group(name, store=dist.HashStore(), rank=0, world_size=1)
+    except dist.DistBackendError as error:
+        print(error)
+dist.barrier()
 """
 
 
@@ -22,17 +35,19 @@ def test_importing_registers_the_backend_and_nothing_else():
     assert run(PYTHON, "-c", IMPORT) == (0, "")
 
 
-def test_without_mpi_the_package_installs_and_says_what_is_missing(tmp_path):
+def test_without_mpi_and_nccl_the_package_installs_and_says_what_is_missing(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "*.so"))
     install = ["install", "--no-build-isolation", "--no-deps", "--no-index", "--target", site]
-    status, output = run(PYTHON, "-m", "pip", *install, source, env={"MPICC": "absent"})
+    absent = {"MPICC": "absent", "NCCL_INCLUDE_DIR": "absent"}
+    status, output = run(PYTHON, "-m", "pip", *install, source, env=absent)
     assert status == 0, output
 
-    use = 'dist.init_process_group("pgx_mpi", store=dist.HashStore(), rank=0, world_size=1)'
-    status, output = run(PYTHON, "-c", IMPORT + use, cwd=site)
-    assert status == 1
-    assert re.search("DistBackendError: pgx_mpi is not available.*libopenmpi-dev", output)
+    status, output = run(PYTHON, "-c", IMPORT + USE_EACH, cwd=site)
+    assert status == 0, output
+    assert re.search("pgx_mpi is not available.*libopenmpi-dev", output)
+    assert re.search("pgx_nccl is not available.*NCCL_INCLUDE_DIR", output)
+    assert "uses Gloo for CPU tensors" in output
 
 
 @pytest.mark.skipif(not torch_pgx.is_mpi_available(), reason="built without MPI")

@@ -3,6 +3,7 @@
 import importlib as _importlib
 from typing import TYPE_CHECKING, Any
 
+import torch as _torch
 import torch.distributed as _dist
 
 from torch_pgx import _creators
@@ -17,10 +18,12 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
+# Parts of torch take a listed device for one that exists. Counting does not start CUDA.
+_present = ["cpu", "cuda"] if _torch.cuda.device_count() else ["cpu"]
 for _name, _creator, _devices in [
-    ("pgx_mpi", _creators.pgx_mpi, ["cpu", "cuda"]),
+    ("pgx_mpi", _creators.pgx_mpi, _present),
     ("pgx_nccl", _creators.pgx_nccl, ["cuda"]),
-    ("pgx", _creators.pgx, ["cpu", "cuda"]),
+    ("pgx", _creators.pgx, _present),
 ]:
     _dist.Backend.register_backend(_name, _creator, extended_api=True, devices=_devices)
 _dist.register_rendezvous_handler("mpi", _rendezvous.handle)

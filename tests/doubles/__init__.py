@@ -62,7 +62,7 @@ def install():
 
     sim.attach(library)
     torch._register_device_module("sim", sim)
-    for name in ("pgx", "pgx_mpi", "pgx_nccl"):
-        devices = dist.Backend.backend_capability[name]
-        devices[devices.index("cuda")] = "sim"
+    dist.Backend.backend_capability.update(
+        pgx=["cpu", "sim"], pgx_mpi=["cpu", "sim"], pgx_nccl=["sim"]
+    )
     os.environ["TORCH_PGX_NCCL_LIBRARY"] = str(NCCL)
