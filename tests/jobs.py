@@ -1,5 +1,6 @@
 """The jobs that the suite runs on. A new backend joins the conformance suite by adding to them."""
 
+import inspect
 import os
 
 import torch
@@ -52,7 +53,10 @@ def prepare_accelerator():
     os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_SUBSYS="ALL", NCCL_DEBUG_FILE=log)
     if not ON_GPU:
         doubles.install()
-    elif torch.cuda.device_count() < int(os.environ["WORLD_SIZE"]):
+        return
+    # Streams that share one of the usual 8 hardware queues would wait for each other.
+    os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "32"
+    if torch.cuda.device_count() < int(os.environ["WORLD_SIZE"]):
         # NCCL refuses two ranks on one GPU, unless it takes them for different hosts.
         os.environ.update(NCCL_HOSTID=f"pgx-rank-{os.environ['RANK']}", NCCL_NET="Socket")
 
@@ -83,6 +87,10 @@ def on_host(*sizes):
 
 def every(*sizes):
     return on_host(*sizes) + nccl(*sizes)
+
+
+def reduces_float8():
+    return not ON_GPU or torch.cuda.get_device_capability() >= (9, 0)
 
 
 def uses_nccl(group, device):
@@ -117,6 +125,14 @@ def new_group(job, ranks=None, timeout=None):
     if timeout is not None:
         backend_of(group)._set_default_timeout(timeout)
     return group
+
+
+def new_group_in_order(job, ranks):
+    """Its ranks follow the list. Where torch cannot do that, the list is sorted too."""
+    if "sort_ranks" in inspect.signature(dist.new_group).parameters:
+        return dist.new_group(ranks, pg_options=job.options, sort_ranks=False)
+    ranks.sort()
+    return dist.new_group(ranks, pg_options=job.options)
 
 
 def backend_of(group):

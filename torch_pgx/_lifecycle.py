@@ -15,6 +15,8 @@ from torch_pgx._meeting import Meeting
 if TYPE_CHECKING:
     from torch._C._distributed_c10d import _DistributedBackendOptions
 
+SAME_GROUPS = "Every member must create the group, and create its groups in the same order."
+
 # torch holds only the C++ half of a backend, so the Python half is kept here.
 _open: list[Managed] = []
 
@@ -58,9 +60,9 @@ class Membership:
         """The same place, for one of several backends of the group."""
         return replace(self, store=dist.PrefixStore(key, self.store))
 
-    def meet(self, backend: str) -> Meeting:
+    def meet(self, backend: str, advice: str = SAME_GROUPS) -> Meeting:
         title = f'{backend}: group "{self.name}"'
-        return Meeting(self.store, self.rank, self.size, self.timeout, title)
+        return Meeting(self.store, self.rank, self.size, self.timeout, title, advice)
 
     def stamp(self, options: Any) -> None:
         options._timeout = self.timeout

@@ -20,13 +20,14 @@ class Meeting:
     """
 
     def __init__(
-        self, store: dist.Store, rank: int, size: int, timeout: timedelta, name: str
+        self, store: dist.Store, rank: int, size: int, timeout: timedelta, name: str, advice: str
     ) -> None:
         self._store = store
         self._rank = rank
         self._size = size
         self._timeout = timeout
         self._name = name
+        self._advice = advice  # for ranks that do not come
         self._nonce = secrets.token_hex(8)
         self._token = self._nonce if rank == 0 else None
         self._round = 0
@@ -91,5 +92,5 @@ class Meeting:
     def _timed_out(self, whom: str) -> Exception:
         return dist.DistBackendError(
             f"{self._name}: timed out after {self._timeout.total_seconds():g} s waiting for {whom} "
-            "to join. Every member must create the group, and create its groups in the same order."
+            f"to join. {self._advice}"
         )

@@ -263,7 +263,8 @@ void Checker::reduction(const c10d::ReduceOp& op) {
   if (signature.reduction == Reduction::PremulSum) {
     const auto* supplement = static_cast<c10d::NCCLPreMulSumSupplement*>(op.supplement_.get());
     require(supplement != nullptr,
-            "`op` PREMUL_SUM has no factor. Use ReduceOp.PREMUL_SUM(factor).");
+            "`op` PREMUL_SUM has no factor. Use ReduceOp.PREMUL_SUM(factor),"
+            " which before torch 2.13 is _make_nccl_premul_sum(factor).");
     const at::Tensor& factor = supplement->tensor_factor;
     if (factor.defined() && !factor.is_cpu() && factor.device() == operation_.device) {
       operation_.deviceFactor = factor;

@@ -6,6 +6,10 @@
 
 namespace pgx {
 
+// Note [Current device]: when torch records, waits for or frees an event, it sets the event's
+// device and then the earlier one again. That makes a CUDA context there, which on a new thread is
+// GPU 0. So all such calls stand under a DeviceGuard, which goes back without making one.
+
 // Whether work given to the stream goes into a graph.
 bool isCapturing(const c10::Stream& stream);
 

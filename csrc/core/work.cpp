@@ -1,5 +1,7 @@
 #include "core/work.h"
 
+#include <c10/core/DeviceGuard.h>
+
 namespace pgx {
 namespace {
 
@@ -52,7 +54,7 @@ class JoinedWork final : public c10d::Work {
       futures.push_back(future);
     }
     auto joined = makeFuture(device);
-    c10::collectAll(futures)->addCallback([joined, futures](Future& all) {
+    c10::collectAll(futures)->addCallback([joined, futures, device](Future& all) {
       if (all.hasError()) {
         return joined->setError(all.exception_ptr());
       }
@@ -60,6 +62,7 @@ class JoinedWork final : public c10d::Work {
       for (const c10::intrusive_ptr<Future> future : futures) {
         std::ranges::move(future->value().toTensorVector(), std::back_inserter(tensors));
       }
+      const c10::DeviceGuard guard(device);
       joined->markCompleted(tensors);
     });
     return joined;
@@ -89,8 +92,13 @@ c10d::OpType opTypeOf(Kind kind) {
 struct Work::Promise {
   void settle(const std::exception_ptr& error) {
     if (!claimed.exchange(true)) {
+      const c10::OptionalDeviceGuard guard(device());  // see Note [Current device]
       error ? future->setError(error) : future->markCompleted(results);
     }
+  }
+
+  std::optional<c10::Device> device() const {
+    return future->devices().empty() ? std::nullopt : std::optional(future->devices()[0]);
   }
 
   c10::intrusive_ptr<Future> future;
@@ -179,6 +187,7 @@ void Work::settleFuture() {
   if (Promise* promise = promise_.get()) {
     lock.unlock();
     promise->settle(task_->error());
+    const c10::OptionalDeviceGuard guard(promise->device());
     promise->future->wait();
   }
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <c10/core/DeviceGuard.h>
 #include <c10/core/Event.h>
 #include <c10/core/StreamGuard.h>
 #include <c10/util/FunctionRef.h>
@@ -33,6 +34,7 @@ class StreamPosition {
  public:
   StreamPosition(c10::Device device, CopyStreams& streams) {
     if (!device.is_cpu()) {
+      const c10::DeviceGuard guard(device);  // see Note [Current device]
       copier_ = streams.on(device);
       reached_.emplace(device.type());
       reached_->record(c10::impl::VirtualGuardImpl(device.type()).getStream(device));
@@ -47,7 +49,7 @@ class StreamPosition {
     }
     const c10::StreamGuard guard(*copier_);
     reached_->block(*copier_);
-    reached_.reset();  // here, since freeing it with another device current can make a context
+    reached_.reset();
     copy();
     copier_->synchronize();
   }

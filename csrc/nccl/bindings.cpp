@@ -56,6 +56,13 @@ void bindParts(py::module_& module) {
 }
 
 void bindGroup(py::module_& module) {
+  // split_group copies it, where TORCH_DISTRIBUTED_DEBUG=DETAIL has hidden the real options.
+  using Placeholder = Group::Placeholder;
+  py::class_<Placeholder, c10::intrusive_ptr<Placeholder>, c10d::Backend::Options>(module,
+                                                                                   "Placeholder")
+      .def("__deepcopy__", [](const Placeholder& self, const py::dict&) {
+        return c10::make_intrusive<Placeholder>(self.timeout);
+      });
   bindManaged<ProcessGroupNCCLX>(module)
       .def(py::init([](int rank, int size, std::string name, Timeout timeout,
                        c10::intrusive_ptr<c10d::Store> store, std::shared_ptr<Library> library,
@@ -71,6 +78,7 @@ void bindGroup(py::module_& module) {
            py::arg("high_priority"), py::arg("ends_process"), py::arg("blocking_wait"),
            py::arg("checks_nan"))
       .def_property_readonly("_device", &Group::device)
+      .def_property_readonly("_failure", &Group::failure)
       .def_property_readonly("_capturing", &Group::capturing)
       .def("_set_routes", &Group::setRoutes, WithoutGil())
       .def("_evict", &Group::evict, WithoutGil())
@@ -80,7 +88,7 @@ void bindGroup(py::module_& module) {
       .def(
           "_shrink_into",
           [](Group& self, Group& child, std::vector<int> excluded) {
-            self.shrinkInto(child, std::move(excluded));
+            return self.shrinkInto(child, std::move(excluded));
           },
           WithoutGil())
       .def(

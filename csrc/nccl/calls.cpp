@@ -2,6 +2,7 @@
 
 #include <ATen/ops/_assert_async.h>
 #include <ATen/ops/scalar_tensor.h>
+#include <c10/core/GradMode.h>
 
 #include "core/buffers.h"
 #include "core/cuda_driver.h"
@@ -113,7 +114,9 @@ class Call {
     }
     const Arithmetic arithmetic = *arithmeticOf(signature.element);
     ncclRedOp_t op = *operatorOf(signature);
-    if (!factor_.defined()) {
+    if (scalesItself()) {
+      reduce(arithmetic, ncclSum);
+    } else if (!factor_.defined()) {
       reduce(arithmetic, op);
     } else if (note(nccl.RedOpCreatePreMulSum(
                    &op, factor_.data_ptr(), arithmetic.type,
@@ -124,9 +127,22 @@ class Call {
     return result_;
   }
 
-  void finish() const { buffers_.writeBack(); }
+  void finish() const {
+    buffers_.writeBack();
+    if (scalesItself() && factor_.defined()) {
+      const at::Tensor& result = operation_->output.tensors[0];
+      const c10::InferenceMode mode(result.is_inference());
+      const c10::NoGradGuard noGrad;
+      result.copy_(result.to(at::kFloat).mul(factor_.to(at::kFloat).squeeze()));
+    }
+  }
 
  private:
+  // NCCL's kernel for a single rank cannot scale float8.
+  bool scalesItself() const {
+    const Signature& signature = operation_->signature;
+    return size_ == 1 && c10::isFloat8Type(static_cast<at::ScalarType>(signature.dtype));
+  }
   bool note(ncclResult_t result) {
     const bool fine = result == ncclSuccess || result == ncclInProgress;
     if (!fine && result_ == ncclSuccess) {
@@ -306,10 +322,10 @@ void requireNoNan(const Request& request, int rank, const c10::Stream& stream) {
       const at::Tensor clean = values.eq(values).all();
       if (isCapturing(stream)) {
         at::_assert_async(clean);
-      } else {
-        require(clean.item<bool>(), operation, "a ", dtypeName(operation.signature.dtype),
-                " input of shape ", tensor.sizes(), " on rank ", rank,
-                " holds a NaN. Nothing was sent.");
+      } else if (!clean.item<bool>()) {
+        throw Failure(c10::str("a ", dtypeName(operation.signature.dtype), " input of shape ",
+                               tensor.sizes(), " on rank ", rank,
+                               " holds a NaN. Nothing was sent."));
       }
     }
   }

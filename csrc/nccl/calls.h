@@ -9,8 +9,9 @@ namespace pgx::nccl {
 // Raises ValueError for what NCCL cannot do.
 void requireSupport(const Request& request, int rank, const Library& library);
 
-// Raises ValueError if this rank would contribute a NaN, and blocks the host to find out. In a
-// graph it adds an assertion on the device instead.
+// Throws Failure if this rank would contribute a NaN, and blocks the host to find out. In a graph
+// it adds an assertion on the device instead. The group must fail: the peers have made the call,
+// and if this rank caught the error and went on, they would take its next call for this one.
 void requireNoNan(const Request& request, int rank, const c10::Stream& stream);
 
 // Puts the request on `stream`, which is current, as one NCCL group. A barrier reduces `token`.

@@ -40,6 +40,15 @@ void Communicator::settle(ncclResult_t result) {
   }
 }
 
+// A non-blocking communicator keeps every error for good.
+void Communicator::refuseIfUnharmed(ncclResult_t result) {
+  ncclResult_t state;
+  if (!aborted_ && library_->CommGetAsyncError(handle_, &state) == ncclSuccess &&
+      state == ncclSuccess) {
+    throw Refusal(library_->explain(result));
+  }
+}
+
 void Communicator::connect(const ncclUniqueId& id, int rank, int size) {
   const auto lock = enter();
   ncclConfig_t config = config_.native();
@@ -64,6 +73,9 @@ void Communicator::shrink(Communicator& child, std::vector<int> excluded) {
 // A non-blocking parent answers "success" at once. The truth is in its own state, and the child's
 // handle is written later still.
 void Communicator::adopt(Communicator* child, ncclResult_t result) {
+  if (result != ncclSuccess && result != ncclInProgress) {
+    refuseIfUnharmed(result);
+  }
   settle(result == ncclSuccess ? ncclInProgress : result);
   if (child == nullptr) {
     return;
@@ -76,17 +88,29 @@ void Communicator::adopt(Communicator* child, ncclResult_t result) {
   child->connected_ = true;
 }
 
+bool Communicator::sharesWithChild(bool shrinking) const {
+  // NCCL has copied its configuration files into the environment by now.
+  const char* chosen = std::getenv(shrinking ? "NCCL_COMM_SHRINK_SHARE_RESOURCES"
+                                             : "NCCL_COMM_SPLIT_SHARE_RESOURCES");
+  const ncclConfig_t config = config_.native();
+  return chosen && *chosen ? std::atoi(chosen) != 0
+                           : (shrinking ? config.shrinkShare : config.splitShare) == 1;
+}
+
+void Communicator::shareFate(Communicator& child, std::weak_ptr<Health> own,
+                             std::weak_ptr<Health> childs) {
+  const std::lock_guard lock(family_->mutex);
+  family_->groups.insert(family_->groups.end(), {std::move(own), std::move(childs)});
+  child.family_ = family_;
+}
+
 void Communicator::enqueue(c10::function_ref<ncclResult_t(ncclComm_t)> calls) {
   const auto lock = enter();
   settle(library_->GroupStart());
   const ncclResult_t queued = calls(handle_);
   const ncclResult_t ended = library_->GroupEnd();
   if (queued == ncclInvalidArgument) [[unlikely]] {
-    // A non-blocking communicator keeps even this error for good.
-    if (ncclResult_t state;
-        library_->CommGetAsyncError(handle_, &state) == ncclSuccess && state == ncclSuccess) {
-      throw Refusal(library_->explain(queued));
-    }
+    refuseIfUnharmed(queued);
   }
   settle(queued == ncclSuccess ? ended : queued);
 }
@@ -139,6 +163,14 @@ void Communicator::destroy() {
 void Communicator::abort() {
   if (aborted_.exchange(true)) {
     return;
+  }
+  {
+    const std::lock_guard lock(family_->mutex);
+    for (const auto& group : family_->groups) {
+      if (const auto health = group.lock()) {
+        health->fail("a group with which it shares NCCL's resources was aborted.");
+      }
+    }
   }
   // A thread that polls a non-blocking communicator sees the flag and leaves. One that is stuck in
   // a blocking call does not. NCCL does not promise that aborting under it is safe, but nothing

@@ -12,7 +12,7 @@
 
 namespace pgx::nccl {
 
-// NCCL refused an argument. It did nothing, and the communicator still works.
+// NCCL refused a call, and the communicator still works.
 struct Refusal : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
@@ -43,6 +43,11 @@ class Communicator {
   void split(Communicator* child, int color, int rank);
   void shrink(Communicator& child, std::vector<int> excluded);
 
+  // With splitShare or shrinkShare, a child has its parent's abort flag. Aborting either then cuts
+  // the other's kernels short, and NCCL reports nothing. So the groups of both must fail with it.
+  bool sharesWithChild(bool shrinking) const;
+  void shareFate(Communicator& child, std::weak_ptr<Health> own, std::weak_ptr<Health> childs);
+
   // Runs `calls` inside one NCCL group. It returns the first result that was no success.
   void enqueue(c10::function_ref<ncclResult_t(ncclComm_t)> calls);
   void registerSegment(const Segment& segment);
@@ -58,8 +63,14 @@ class Communicator {
   std::atomic<bool> captured{false};
 
  private:
+  struct Family {
+    std::mutex mutex;
+    std::vector<std::weak_ptr<Health>> groups;
+  };
+
   std::unique_lock<std::timed_mutex> enter();
   void settle(ncclResult_t result);
+  void refuseIfUnharmed(ncclResult_t result);
   void adopt(Communicator* child, ncclResult_t result);
 
   const std::shared_ptr<const Library> library_;
@@ -67,6 +78,7 @@ class Communicator {
   const std::string key_;
   std::atomic<bool> connected_{false};
   std::atomic<bool> aborted_{false};
+  std::shared_ptr<Family> family_ = std::make_shared<Family>();
 
   std::timed_mutex mutex_;  // held inside NCCL, which takes one thread at a time
   ncclComm_t handle_ = nullptr;

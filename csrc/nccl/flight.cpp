@@ -7,8 +7,7 @@ namespace pgx::nccl {
 EventPool::~EventPool() {
   try {
     fork_.check();
-    // Freeing an event with another device current can make a context there.
-    const c10::DeviceGuard guard(device_);
+    const c10::DeviceGuard guard(device_);  // see Note [Current device]
     spare_.clear();
   } catch (const c10::Error&) {
     new auto(std::move(spare_));  // CUDA is the parent's, or has shut down

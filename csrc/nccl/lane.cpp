@@ -1,5 +1,6 @@
 #include "nccl/lane.h"
 
+#include <c10/core/DeviceGuard.h>
 #include <c10/core/StreamGuard.h>
 
 #include "core/cuda_driver.h"
@@ -9,6 +10,7 @@ namespace pgx::nccl {
 Lane::Lane(c10::Device device, bool highPriority, std::shared_ptr<EventPool> events)
     : api_(device.type()),
       stream_(api_.getStreamFromGlobalPool(device, highPriority)),
+      highPriority_(highPriority),
       events_(std::move(events)) {}
 
 void Lane::follow(const c10::Stream& follower, const c10::Stream& leader) {
@@ -20,6 +22,7 @@ void Lane::follow(const c10::Stream& follower, const c10::Stream& leader) {
 
 Lane::Launch Lane::launch(const Request& request, const std::shared_ptr<Communicator>& communicator,
                           Watchdog& watchdog, c10::function_ref<void(const c10::Stream&)> enqueue) {
+  const c10::DeviceGuard device(stream_.device());  // see Note [Current device]
   const c10::Stream caller = api_.getStream(stream_.device());
   const c10::Stream stream = request.async ? stream_ : caller;
   const bool capturing = isCapturing(caller);
@@ -74,7 +77,8 @@ c10::Stream Lane::streamAfter(const Launch& launch) const {
     return stream_;
   }
   // The lane's stream now holds later operations, which may wait for what this one's result starts.
-  const c10::Stream spare = api_.getStreamFromGlobalPool(stream_.device());
+  // torch's pools hand out streams in turn, so one from the lanes' own pool might be a lane's.
+  const c10::Stream spare = api_.getStreamFromGlobalPool(stream_.device(), !highPriority_);
   launch.flight->precede(spare);
   return spare;
 }

@@ -34,6 +34,7 @@ class Lane {
 
   const c10::impl::VirtualGuardImpl api_;
   const c10::Stream stream_;  // of asynchronous operations
+  const bool highPriority_;
   const std::shared_ptr<EventPool> events_;
   std::atomic<uint64_t> turns_{0};
   std::shared_ptr<Flight> last_;

@@ -32,7 +32,7 @@ ProcessGroupNCCLX::~ProcessGroupNCCLX() {
 }
 
 c10::intrusive_ptr<c10d::Backend::Options> ProcessGroupNCCLX::getBackendOptions() {
-  return c10::make_intrusive<Options>(kName, timeout());
+  return c10::make_intrusive<Placeholder>(timeout());
 }
 
 std::optional<c10::Device> ProcessGroupNCCLX::device() const {
@@ -85,7 +85,12 @@ Backend::WorkPtr ProcessGroupNCCLX::startOnPair(const Request& request) {
     const auto [low, high] = std::minmax(rank_, peer);
     pair.communicator = std::make_shared<Communicator>(setup_.library, setup_.messageConfig,
                                                        c10::str("pair/", low, "-", high));
-    connect(pair.communicator, {low, high}, request.timeout);
+    try {
+      connect(pair.communicator, {low, high}, request.timeout);
+    } catch (const Failure& failure) {
+      throw Failure(
+          c10::str(failure.what(), " An unbatched message does not match one in a batch."));
+    }
     pair.lane = std::make_shared<Lane>(token_.device(), setup_.highPriority, events_);
   }
   return launch(request, pair.lane, pair.communicator, rank_ > peer, 2);
@@ -220,17 +225,17 @@ void ProcessGroupNCCLX::evict(const CommunicatorPtr& communicator) {
 }
 
 void ProcessGroupNCCLX::splitInto(ProcessGroupNCCLX* child, int color) {
-  inherit(child, "splitting", [&](Communicator& parent, Communicator* part) {
+  inherit(child, false, [&](Communicator& parent, Communicator* part) {
     parent.split(part, color, child ? child->rank_ : 0);
   });
 }
 
-void ProcessGroupNCCLX::shrinkInto(ProcessGroupNCCLX& child, std::vector<int> excluded) {
-  inherit(&child, "shrinking",
-          [&](Communicator& parent, Communicator* rest) { parent.shrink(*rest, excluded); });
+bool ProcessGroupNCCLX::shrinkInto(ProcessGroupNCCLX& child, std::vector<int> excluded) {
+  return inherit(&child, true,
+                 [&](Communicator& parent, Communicator* rest) { parent.shrink(*rest, excluded); });
 }
 
-void ProcessGroupNCCLX::inherit(ProcessGroupNCCLX* child, const char* errand,
+bool ProcessGroupNCCLX::inherit(ProcessGroupNCCLX* child, bool shrinking,
                                 c10::function_ref<void(Communicator&, Communicator*)> make) {
   TORCH_CHECK_VALUE(!capturing(), kName, kNoConnectingInCapture);
   const CommunicatorPtr offspring = child ? child->routes_.back().communicator : nullptr;
@@ -238,12 +243,19 @@ void ProcessGroupNCCLX::inherit(ProcessGroupNCCLX* child, const char* errand,
     child->bind(token_.device());
     child->watchdog_->watch(offspring);
   }
+  const char* errand = shrinking ? "shrinking" : "splitting";
+  bool shares = false;
   manage(errand, [&] {
     connectGroup(timeout());
     awaitCollectives();  // NCCL demands it of a parent
     const CommunicatorPtr& parent = routes_.back().communicator;
+    shares = child && parent->sharesWithChild(shrinking);
+    if (shares) {
+      parent->shareFate(*offspring, health_, child->health_);
+    }
     runErrand(errand, parent, timeout(), [&] { make(*parent, offspring.get()); });
   });
+  return shares;
 }
 
 void ProcessGroupNCCLX::registerSegment(Segment segment) {
@@ -290,6 +302,8 @@ void ProcessGroupNCCLX::manage(const char* step, c10::function_ref<void()> actio
     health_->check();
     const c10::OptionalDeviceGuard guard(device());
     action();
+  } catch (const Refusal& refusal) {
+    C10_THROW_ERROR(DistBackendError, c10::str(kName, ": ", step, ": ", refusal.what()));
   } catch (const Failure& failure) {
     fail(c10::str(step, " (group \"", setup_.name, "\")"), failure);
   }

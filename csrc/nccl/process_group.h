@@ -28,6 +28,11 @@ class ProcessGroupNCCLX : public Backend {
     bool checksNan;
   };
 
+  // The real options are a Python object. C++ callers get this, which stands for the parent's.
+  struct Placeholder : Options {
+    explicit Placeholder(Timeout timeout) : Options(kName, timeout) {}
+  };
+
   explicit ProcessGroupNCCLX(Setup setup);
   ~ProcessGroupNCCLX() override;
 
@@ -42,6 +47,7 @@ class ProcessGroupNCCLX : public Backend {
   void close(Timeout grace, const std::string& reason);
 
   bool failed() const { return health_->failed(); }
+  std::string failure() const { return failed() ? health_->reason() : ""; }
   std::optional<c10::Device> device() const;
   bool capturing() const;
 
@@ -52,7 +58,8 @@ class ProcessGroupNCCLX : public Backend {
   // Each gives `child` the communicator of its last route. A rank in no part of a split passes
   // null.
   void splitInto(ProcessGroupNCCLX* child, int color);
-  void shrinkInto(ProcessGroupNCCLX& child, std::vector<int> excluded);
+  // Returns whether the two share resources.
+  bool shrinkInto(ProcessGroupNCCLX& child, std::vector<int> excluded);
   // Collective only for a symmetric segment.
   void registerSegment(Segment segment);
   void deregisterSegment(uintptr_t address);
@@ -76,7 +83,7 @@ class ProcessGroupNCCLX : public Backend {
                Timeout timeout);
   void connectRoutes(const std::vector<Route>& routes, Timeout timeout);
   void connectGroup(Timeout timeout);
-  void inherit(ProcessGroupNCCLX* child, const char* errand,
+  bool inherit(ProcessGroupNCCLX* child, bool shrinking,
                c10::function_ref<void(Communicator& parent, Communicator* child)> make);
   void awaitCollectives();
   // Runs a call that blocks the host under the watchdog's eye.

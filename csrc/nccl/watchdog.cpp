@@ -1,7 +1,6 @@
 #include "nccl/watchdog.h"
 
 #include <c10/core/DeviceGuard.h>
-#include <signal.h>
 
 #include <unordered_set>
 
@@ -16,37 +15,30 @@ using namespace std::chrono_literals;
 
 constexpr Timeout kInterval = 100ms;
 
-// A question to CUDA can itself hang, behind a thread that waits for a hung kernel with the
-// driver's lock held. This ends the process unless it is destroyed in time.
-class Alarm {
- public:
-  explicit Alarm(Timeout patience) {
-    sigevent event{};
-    event.sigev_notify = SIGEV_THREAD;
-    event.sigev_notify_function = [](sigval) {
-      std::fputs(
-          "pgx_nccl: an operation has timed out, and CUDA no longer answers the watchdog. Ending "
-          "the process.\n",
-          stderr);
-      std::abort();
-    };
-    armed_ = timer_create(CLOCK_MONOTONIC, &event, &timer_) == 0;
-    itimerspec when{};
-    when.it_value.tv_sec = std::chrono::ceil<std::chrono::seconds>(patience).count();
-    if (armed_) {
-      timer_settime(timer_, 0, &when, nullptr);
+// Returns which flights have ended, and hands over their tensors.
+std::vector<bool> askDevice(const std::vector<std::shared_ptr<Flight>>& flights, c10::Device device,
+                            const Health& health, std::vector<at::Tensor>& released) {
+  const c10::DeviceGuard guard(device);
+  const CaptureExemption exemption;
+  // Whatever precedes an ended operation in its lane has ended too, and needs no question.
+  std::unordered_set<const Lane*> passed;
+  std::vector<bool> ended(flights.size());
+  for (size_t i = flights.size(); i-- > 0;) {
+    Flight& flight = *flights[i];
+    if (passed.contains(flight.lane)) {
+      flight.end(health);
     }
-  }
-  ~Alarm() {
-    if (armed_) {
-      timer_delete(timer_);
+    if (!flight.ended(health)) {
+      continue;
     }
+    if (flight.succeeded()) {
+      passed.insert(flight.lane);
+    }
+    ended[i] = true;
+    std::ranges::move(flight.release(), std::back_inserter(released));
   }
-
- private:
-  timer_t timer_;
-  bool armed_;
-};
+  return ended;
+}
 
 }  // namespace
 
@@ -100,8 +92,10 @@ bool Watchdog::sweep() {
   std::ranges::move(arrivals, std::back_inserter(flights_));
   std::optional<std::string> trouble;
   try {
+    // Only a deadline that had passed before the device was asked counts as missed.
+    const auto now = Clock::now();
     dropEnded();
-    trouble = findTrouble();
+    trouble = findTrouble(now);
   } catch (const std::exception& error) {
     trouble = c10::str("the watchdog of group \"", group_,
                        "\" met an error of the device: ", error.what());
@@ -118,38 +112,36 @@ bool Watchdog::sweep() {
   return flights_.empty();
 }
 
+// Another thread asks. It may hang behind one that waits for a hung kernel with the driver's lock
+// held, and then the flights simply time out. It also drops their tensors, which can take the GIL.
 void Watchdog::dropEnded() {
   if (flights_.empty()) {
     return;
   }
-  const Alarm alarm(std::ranges::max(flights_, {}, &Flight::timeout)->timeout + 1s);
-  const c10::DeviceGuard guard(*device_);
-  const CaptureExemption exemption;
-  // Whatever precedes an ended operation in its lane has ended too, and needs no question.
-  std::unordered_set<const Lane*> passed;
-  std::vector<at::Tensor> tensors;
-  Flights left;
-  for (auto it = flights_.rbegin(); it != flights_.rend(); ++it) {
-    Flight& flight = **it;
-    if (passed.contains(flight.lane)) {
-      flight.end(*health_);
-    }
-    if (!flight.ended(*health_)) {
-      left.push_back(*it);
-      continue;
-    }
-    if (flight.succeeded()) {
-      passed.insert(flight.lane);
-    }
-    std::ranges::move(flight.release(), std::back_inserter(tensors));
+  if (!answer_.valid()) {
+    const auto promise = std::make_shared<std::promise<std::vector<bool>>>();
+    answer_ = promise->get_future();
+    helpers_->post([promise, flights = flights_, device = *device_, health = health_] {
+      std::vector<at::Tensor> released;
+      try {
+        promise->set_value(askDevice(flights, device, *health, released));
+      } catch (const std::exception&) {
+        promise->set_exception(std::current_exception());
+      }
+    });
   }
-  flights_.assign(left.rbegin(), left.rend());
-  if (!tensors.empty()) {
-    releaser_->post([tensors = std::move(tensors)] {});
+  if (answer_.wait_for(1s) == std::future_status::ready) {
+    const std::vector<bool> ended = answer_.get();
+    for (size_t i = 0; i < ended.size(); ++i) {
+      if (ended[i]) {
+        flights_[i] = nullptr;
+      }
+    }
+    std::erase(flights_, nullptr);
   }
 }
 
-std::optional<std::string> Watchdog::findTrouble() {
+std::optional<std::string> Watchdog::findTrouble(Clock::time_point now) {
   std::unique_lock lock(mutex_);
   const auto communicators = communicators_;
   lock.unlock();
@@ -161,7 +153,6 @@ std::optional<std::string> Watchdog::findTrouble() {
              ": " + *error;
     }
   }
-  const auto now = Clock::now();
   for (const auto& flight : flights_) {
     if (now > flight->deadline) {
       const std::string last = flight->communicator->library().GetLastError(nullptr);
@@ -220,7 +211,7 @@ void Watchdog::stop() {
   if (!flights_.empty()) {
     new auto(std::exchange(flights_, {}));
   }
-  releaser_->close(1s);
+  helpers_->close(1s);
 }
 
 }  // namespace pgx::nccl

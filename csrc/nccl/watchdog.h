@@ -1,6 +1,7 @@
 #pragma once
 
 #include <condition_variable>
+#include <future>
 #include <thread>
 
 #include "core/callback_pool.h"
@@ -9,7 +10,8 @@
 namespace pgx::nccl {
 
 // A thread that looks over a group's flights and communicators, for timeouts and for NCCL's
-// asynchronous errors. It never takes the GIL, nor a lock that is held inside NCCL.
+// asynchronous errors. It never takes the GIL, calls CUDA, or waits for a lock that is held inside
+// NCCL.
 class Watchdog {
  public:
   // With `endsProcess` false, a failure aborts the group's communicators instead.
@@ -44,7 +46,7 @@ class Watchdog {
   // Returns whether no flight is left.
   bool sweep();
   void dropEnded();
-  std::optional<std::string> findTrouble();
+  std::optional<std::string> findTrouble(Clock::time_point now);
   [[noreturn]] void endProcess(const std::string& reason) const;
 
   const std::string group_;
@@ -52,7 +54,7 @@ class Watchdog {
   const bool endsProcess_;
   std::atomic<bool> aborted_{false};
   const std::shared_ptr<Health> health_;
-  const std::shared_ptr<CallbackPool> releaser_ = std::make_shared<CallbackPool>();
+  const std::shared_ptr<CallbackPool> helpers_ = std::make_shared<CallbackPool>();
   std::optional<c10::Device> device_;
 
   std::mutex mutex_;  // only ever held for a moment
@@ -62,7 +64,8 @@ class Watchdog {
   std::vector<std::shared_ptr<Communicator>> communicators_;
 
   std::mutex sweepMutex_;
-  Flights flights_;  // oldest first
+  Flights flights_;                        // oldest first
+  std::future<std::vector<bool>> answer_;  // for the first of them: whether each has ended
   std::thread thread_;
 };
 

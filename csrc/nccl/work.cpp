@@ -1,5 +1,6 @@
 #include "nccl/work.h"
 
+#include <c10/core/DeviceGuard.h>
 #include <c10/core/StreamGuard.h>
 
 #include "core/cuda_driver.h"
@@ -64,6 +65,7 @@ bool StreamWork::isCompleted() {
 void StreamWork::synchronize() {
   throwIfFailed();
   const c10::Device device = launch_.caller.device();
+  const c10::DeviceGuard guard(device);
   const c10::Stream current = c10::impl::VirtualGuardImpl(device.type()).getStream(device);
   if (launch_.flight->succeeded() || captureEnded()) {
     // There is nothing left to wait for.
@@ -101,6 +103,7 @@ c10::intrusive_ptr<c10::ivalue::Future> StreamWork::getFuture() {
   fork_.check();
   const std::lock_guard lock(mutex_);
   if (!future_) {
+    const c10::DeviceGuard device(launch_.caller.device());
     future_ = makeFuture(launch_.caller.device());
     if (const auto error = exception()) {
       future_->setError(error);

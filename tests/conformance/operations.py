@@ -79,6 +79,8 @@ class Case:
         self._name, self._tamed = name, self.nccl and name in REDUCING
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)  # torch's, for the coalesced forms
+            if self._tamed and self.dtype in FLOAT8S and not jobs.reduces_float8():
+                return self
             if self._tamed and not nccl_can_reduce(self.dtype, self.reduction):
                 with pytest.raises(ValueError, match=r"NCCL (cannot reduce|has no B)"):
                     OPERATIONS[name](self)

@@ -36,7 +36,7 @@ BAD_CALLS = {
     "`op` BAND is not defined for this float32": lambda: dist.all_reduce(ones(4), ReduceOp.BAND),
     "`op` AVG is not defined for this bool": lambda: dist.all_reduce(ones(4).bool(), ReduceOp.AVG),
     "`op` PREMUL_SUM is not defined for this int64": lambda: dist.all_reduce(
-        ones(4).long(), ReduceOp.PREMUL_SUM(2.0)
+        ones(4).long(), dist._make_nccl_premul_sum(2.0)
     ),
     "`op` MAX is not defined for this complex64": lambda: dist.reduce(
         ones(4, dtype=torch.complex64), 0, ReduceOp.MAX

@@ -49,7 +49,7 @@ def test_a_non_member_does_nothing(job, rank):
 @pytest.mark.parametrize("members", [[1, 2], [2, 0], [1]], ids=str)
 def test_roots_and_peers_map_between_global_and_group_ranks(device, job, rank, members):
     init(job)
-    group = dist.new_group(members, pg_options=job.options, sort_ranks=False)
+    group = jobs.new_group_in_order(job, members)
     if rank not in members:
         return
     check_everything(group, device)

@@ -76,7 +76,7 @@ def test_random_sequences_over_overlapping_groups_are_right(group, device, job, 
     shared, own = random.Random(seed), random.Random(seed * 100 + group.rank() + 1)
     everyone = range(group.size())
     members = [shared.sample(everyone, shared.randint(2, group.size())) for _ in range(3)]
-    made = [dist.new_group(ranks, pg_options=job.options, sort_ranks=False) for ranks in members]
+    made = [jobs.new_group_in_order(job, ranks) for ranks in members]
     pending = []
     for step in range(150):
         chosen, ranks = shared.choice([*zip(made, members, strict=True), (group, everyone)])

@@ -15,6 +15,12 @@ namespace {
 
 thread_local int currentNumbers[kDevices];
 std::atomic<int> queryDelayMs{0};
+std::atomic<int> contexts{0};  // a bit for each device that has been set, which in CUDA makes one
+
+// As torch's guard for CUDA does around every use of an event.
+void setDeviceAgain() {
+  contexts |= 1 << currentDevice();
+}
 
 int indexOf(c10::Device device) {
   TORCH_CHECK(device.index() < kDevices, "sim: invalid device ordinal");
@@ -36,8 +42,13 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   c10::Device getDevice() const override {
     return {type(), static_cast<c10::DeviceIndex>(currentDevice())};
   }
-  void setDevice(c10::Device device) const override { currentDevice() = indexOf(device); }
-  void uncheckedSetDevice(c10::Device device) const noexcept override { setDevice(device); }
+  void setDevice(c10::Device device) const override {
+    uncheckedSetDevice(device);
+    setDeviceAgain();
+  }
+  void uncheckedSetDevice(c10::Device device) const noexcept override {
+    currentDevice() = indexOf(device);
+  }
   c10::Device exchangeDevice(c10::Device device) const override {
     const c10::Device previous = getDevice();
     setDevice(device);
@@ -85,16 +96,19 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
               c10::EventFlag) const override {
     TORCH_CHECK(index == -1 || index == stream.device_index(),
                 "sim: the event is of another device");
+    setDeviceAgain();
     *event = *event ? *event : new Mark;
     *static_cast<Mark*>(*event) = unwrap(stream).mark();
   }
   void block(void* event, const c10::Stream& stream) const override {
     if (event) {
+      setDeviceAgain();
       unwrap(stream).follow(*static_cast<Mark*>(event));
     }
   }
   bool queryEvent(void* event) const override {
     forbidDuringCapture("querying an event");
+    setDeviceAgain();
     if (queryDelayMs > 0) {
       std::this_thread::sleep_for(std::chrono::milliseconds(queryDelayMs));
     }
@@ -107,6 +121,7 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     }
   }
   void destroyEvent(void* event, c10::DeviceIndex) const noexcept override {
+    setDeviceAgain();
     delete static_cast<Mark*>(event);
   }
 };
@@ -153,6 +168,10 @@ void sim_sleep(int milliseconds) {
 
 void sim_delay_queries(int milliseconds) {
   queryDelayMs = milliseconds;
+}
+
+int sim_take_contexts() {
+  return contexts.exchange(0);
 }
 
 void sim_begin_capture() {

@@ -214,6 +214,9 @@ void append(Shape shape, const void* input, void* output, ncclComm_t comm, cudaS
   }
   if (shape.type >= ncclFloat8e4m3) {
     requireVersion(22400, "FP8");
+    if (comm->size == 1 && shape.op >= ncclAvg) {
+      throw Fault(ncclInvalidArgument, "");  // the kernel for one rank lacks these
+    }
     if (setting("NCCL_DOUBLE_ARCHITECTURE", 90) < 90) {
       throw Fault(ncclInvalidArgument, "FP8 reduction support begins with sm90 capable devices.");
     }

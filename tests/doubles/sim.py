@@ -81,6 +81,12 @@ def delay_queries(seconds):
     _native.sim_delay_queries(int(1000 * seconds))
 
 
+def take_contexts():
+    """The devices on which CUDA would have made a context since the last call."""
+    bits = _native.sim_take_contexts()
+    return [index for index in range(device_count()) if bits >> index & 1]
+
+
 class CUDAGraph:
     handle = None
 

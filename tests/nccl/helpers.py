@@ -19,6 +19,8 @@ Rule = torch_pgx.ProcessGroupNCCLX.Rule
 
 needs_doubles = pytest.mark.skipif(jobs.ON_GPU, reason="only the doubles can show or cause this")
 
+needs_mpi = pytest.mark.skipif(not torch_pgx.is_mpi_available(), reason="built without MPI")
+
 _meetings = itertools.count()
 
 

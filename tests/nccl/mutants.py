@@ -33,7 +33,7 @@ _STATEMENT = re.compile(rf"^ +((?:{_CALLS}|{_KEEPS})\((?!{_OTHERS}).*\);)", re.M
 # And the conditions that decide about one, each with its value when the mutant is on.
 _CONDITIONS = {
     "current == launch_.caller": "true",
-    "!flight.ended(*health_)": "false",
+    "!flight.ended(health)": "false",
     "results_.empty()": "false",
 }
 

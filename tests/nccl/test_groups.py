@@ -23,11 +23,13 @@ from tests.nccl.helpers import (
     gpu,
     meet,
     needs_doubles,
+    needs_mpi,
     only,
     stall,
     store,
     works,
 )
+from torch_pgx import _lifecycle
 
 pytestmark = pytest.mark.ranks(*jobs.nccl(4), backend=None)
 either_mode = pytest.mark.parametrize("blocking", [1, 0], ids=["blocking", "nonblocking"])
@@ -97,6 +99,52 @@ def test_a_split_waits_for_the_parents_calls(device, rank):
     assert only(tensor) == 4
 
 
+@pytest.mark.parametrize("shares", [0, 1])
+def test_aborting_a_part_fails_its_relatives_only_if_they_share_resources(device, shares):
+    """NCCL would let their kernels end early, and report nothing."""
+    group = init(device, split_share=shares)
+    parts = [dist.split_group(split_ranks=[[0, 1], [2, 3]]) for _ in range(2)]
+    assert all(works(part, device) for part in parts)
+    meet()
+    dist.distributed_c10d._abort_process_group(parts[0])
+    for relative in (group, parts[1]):
+        failure = pytest.raises(
+            dist.DistBackendError, match="with which it shares NCCL's resources"
+        )
+        with failure if shares else contextlib.nullcontext():
+            assert works(relative, device)
+
+
+@needs_doubles
+def test_a_group_that_cannot_connect_harms_no_other_and_leaves_nothing(device):
+    group, options = init(device, backend="pgx"), Options(net_name="Pigeon")
+    before = len(_lifecycle._open)
+    with pytest.raises(dist.DistBackendError, match="Failed to initialize network Pigeon"):
+        dist.new_group(pg_options=options)
+    assert len(_lifecycle._open) == before
+    with pytest.raises(dist.DistBackendError, match="Failed to initialize network Pigeon"):
+        dist.split_group(split_ranks=[[0, 1, 2, 3]], pg_options=options)
+    assert works(group, device)
+
+
+def test_a_mesh_splits_while_torch_debugs(device):
+    dist.set_debug_level(dist.DebugLevel.DETAIL)
+    init(device, max_ctas=4)
+    log, mesh = Log(), init_device_mesh(device.type, (2, 2))
+    dist.set_debug_level(dist.DebugLevel.OFF)
+    assert works(mesh.get_group(1), device)
+    assert log.limits() == [4]
+
+
+def test_shrinking_pgx_warns_that_torch_drops_the_cpu_backend(device, rank):
+    init(device)
+    group = dist.new_group(backend="pgx")
+    if rank != 3:
+        with pytest.warns(UserWarning, match="keeps the backend for the GPU only"):
+            assert works(dist.shrink_group([3], group), device)
+    meet()
+
+
 def test_a_part_that_is_refused_does_not_hold_up_the_others(device, rank):
     group = init(device)
     with pytest.raises(ValueError, match=r"has \[7\], but the parent group has ranks 0 to 3"):
@@ -108,8 +156,16 @@ def test_a_part_that_is_refused_does_not_hold_up_the_others(device, rank):
     assert works(group, device)
 
 
+# New ranks, because torch crashes when it splits a default Gloo group that is not their first.
+@pytest.mark.ranks(*jobs.nccl(4, name="fresh"), backend=None)
 @pytest.mark.parametrize(
-    "backend", ["pgx_nccl", "pgx", "pgx_mpi", f"cpu:gloo,{jobs.ACCELERATOR}:pgx_nccl"]
+    "backend",
+    [
+        "pgx_nccl",
+        "pgx",
+        pytest.param("pgx_mpi", marks=needs_mpi),
+        f"cpu:gloo,{jobs.ACCELERATOR}:pgx_nccl",
+    ],
 )
 def test_a_device_mesh_splits_under_every_name(device, backend):
     dist.init_process_group(backend, device_id=device)
@@ -126,9 +182,10 @@ def test_a_device_mesh_splits_under_every_name(device, backend):
     [
         ({}, 0, "ncclCommShrink"),
         ({"blocking": 0}, 0, "ncclCommShrink"),
+        ({"shrink_share": 1}, 0, "ncclCommShrink"),
         ({}, 1, "ncclCommInitRankConfig"),
     ],
-    ids=["blocking", "nonblocking", "abort"],
+    ids=["blocking", "nonblocking", "sharing", "abort"],
 )
 def test_a_group_shrinks_without_the_excluded_rank(device, rank, options, flags, function):
     init(device)
@@ -146,6 +203,8 @@ def test_a_group_shrinks_without_the_excluded_rank(device, rank, options, flags,
         if pending:
             with pytest.raises(dist.DistBackendError, match="it was shrunk"):
                 pending.wait()
+    elif "shrink_share" in options:
+        dist.destroy_process_group(group)
     meet()
 
 
@@ -247,6 +306,7 @@ def test_destroyed_groups_leave_no_thread_or_descriptor(device):
         return len(names) - names.count("sim-stream\n"), len(os.listdir("/proc/self/fd"))
 
     init(device)
+    time.sleep(0.3)  # until the default group's watchdog has started its helper
     before, kept = census(), []
     for _ in range(20):
         kept.append(group := dist.new_group())

@@ -59,7 +59,7 @@ NOTICED = {
         groups.test_an_aborted_call_that_has_not_left_its_stream_keeps_its_tensor,
         *jobs.nccl(2, backend=None),
     ),
-    "!flight.ended(*health_)": by(streams.test_a_tensor_outlives_a_look_by_the_watchdog),
+    "!flight.ended(health)": by(streams.test_a_tensor_outlives_a_look_by_the_watchdog),
     "wait(kForever);": by(graphs.test_waiting_in_a_capture_for_an_earlier_call_waits_on_the_host),
     "launch_.flight->precede(current);": by(streams.test_wait_orders_whichever_stream_calls_it),
     "current == launch_.caller": by(streams.test_a_wait_on_another_stream_does_not_free_the_input),

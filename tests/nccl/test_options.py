@@ -111,6 +111,8 @@ def test_options_print_compare_copy_and_pickle():
         (TypeError, "`library` must be a path", lambda: Options(library=2)),
         (TypeError, "`config` must be", lambda: Options(config={"max_ctas": 4})),
         (ValueError, "must be among .* not 'allreduce'", lambda: Rule("allreduce")),
+        (ValueError, "must be among .* not 5", lambda: Rule(5)),
+        (ValueError, "`max_bytes` must be .* not 0.0", lambda: Rule(max_bytes=0.0)),
         (ValueError, "may differ between ranks", lambda: Rule("all_to_all", min_bytes=1)),
         (ValueError, "`min_bytes` is 9, more than", lambda: Rule(min_bytes=9, max_bytes=8)),
         (ValueError, "`max_bytes` must be a whole number", lambda: Rule(max_bytes=1e6)),

@@ -2,6 +2,7 @@
 
 import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
@@ -10,7 +11,18 @@ import torch.distributed as dist
 
 import torch_pgx
 from tests import jobs
-from tests.nccl.helpers import Log, Options, be_late, full, gpu, meet, only, stall, works
+from tests.nccl.helpers import (
+    Log,
+    Options,
+    be_late,
+    full,
+    gpu,
+    meet,
+    needs_doubles,
+    only,
+    stall,
+    works,
+)
 
 pytestmark = pytest.mark.ranks(*jobs.nccl(2, eager=True))
 staged_too = pytest.mark.ranks(*jobs.nccl(2, eager=True), *jobs.staged(2))
@@ -49,13 +61,19 @@ def test_wait_orders_whichever_stream_calls_it(device, rank):
 def test_no_call_or_wait_blocks_the_host(device, rank):
     """Rank 1 makes its calls only once rank 0 has got past its own."""
     tensor, factor = full(1, device), full(0.5, device, 1)
+
+    def calls(tensor):
+        work = dist.all_reduce(tensor[::2], dist._make_nccl_premul_sum(factor), async_op=True)
+        work.wait()
+        work.get_future().then(lambda future: future.value()[0].mul_(3)).wait()
+        dist.all_reduce(tensor)
+        return work
+
+    calls(tensor.clone())  # CUDA waits for the GPU when it first loads a kernel
     dist.barrier()
     if rank == 1:
         meet()
-    work = dist.all_reduce(tensor[::2], dist._make_nccl_premul_sum(factor), async_op=True)
-    work.wait()
-    work.get_future().then(lambda future: future.value()[0].mul_(3)).wait()
-    dist.all_reduce(tensor)
+    work = calls(tensor)
     if rank == 0:
         assert not work.is_completed()
         with pytest.raises(dist.DistBackendError, match="still pending"):
@@ -188,10 +206,35 @@ def test_the_groups_stream_can_have_high_priority(device, how, monkeypatch):
     monkeypatch.setenv("TORCH_NCCL_HIGH_PRIORITY", "1" if how == "variable" else "0")
     group, log = dist.new_group(pg_options=Options(how == "option" or None)), Log()
     dist.all_reduce(full(1, device), group=group, async_op=True).wait()
-    pool = [gpu().Stream(priority=-1) for _ in range(32)]
+    pool = [gpu().Stream(priority=-100) for _ in range(32)]
     handles = {stream.cuda_stream if jobs.ON_GPU else stream.native_handle for stream in pool}
     assert (log.calls()[0].stream in handles) == (how != "neither")
     dist.destroy_process_group(group)
+
+
+@needs_doubles
+@staged_too
+def test_no_thread_makes_a_context_on_another_device(device, rank):
+    """A new thread, like a script that never sets its device, has device 0 current."""
+
+    def calls():
+        group = dist.new_group()
+        tensor = full(1, device)
+        dist.all_reduce(tensor, group=group)
+        handles = [dist.all_reduce(tensor[::2], group=group, async_op=True) for _ in range(2)]
+        handles.append((dist.isend, dist.irecv)[rank](full(1, device), 1 - rank, group))
+        futures = [handle.get_future() for handle in handles]
+        time.sleep(0.15)
+        for handle in handles:
+            handle.wait()
+            handle.is_completed()
+        dist.destroy_process_group(group)
+        return all(future.done() for future in futures)
+
+    gpu().take_contexts()
+    with ThreadPoolExecutor(1) as thread:
+        assert thread.submit(calls).result()
+    assert gpu().take_contexts() == [device.index]
 
 
 def test_blocking_wait_blocks_the_host(device, rank):
@@ -206,19 +249,19 @@ def test_blocking_wait_blocks_the_host(device, rank):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float8_e4m3fn, torch.complex64], ids=str)
-def test_the_nan_check_stops_a_bad_tensor_and_the_group_goes_on(device, rank, dtype):
+@pytest.mark.parametrize("form", ["all_reduce", "all_gather"])
+def test_the_nan_check_stops_a_bad_tensor_and_the_group(device, rank, dtype, form):
+    """A rank that went on would have its next call taken for this one."""
     group = dist.new_group(pg_options=Options(nan_check=True))
-    bad, good = (full(value, device).to(dtype) for value in ("nan", "inf"))
+    good, bad = (full(value, device).to(dtype) for value in (1, "nan"))
+    dist.broadcast(received := bad.clone() if rank else good, 0, group)  # it is only overwritten
+    assert only(received.cpu().to(torch.complex64)) == 1
+    meet()
     if rank == 0:
-        log = Log()
-        with pytest.raises(
-            ValueError, match=r"all_reduce: a \w+ input of shape \[\d+.* holds a NaN"
-        ):
-            dist.all_reduce(bad, group=group)
-        with pytest.raises(ValueError, match="holds a NaN"):
-            dist.all_gather([good.clone(), good.clone()], bad, group=group, async_op=True)
+        log, outputs = Log(), [[good.clone(), good.clone()]][: form == "all_gather"]
+        with pytest.raises(dist.DistBackendError, match=r"input of shape \[1000.* holds a NaN"):
+            getattr(dist, form)(*outputs, bad, group=group, async_op=True)
+        with pytest.raises(dist.DistBackendError, match="can no longer be used"):
+            dist.all_reduce(good, group=group)
         assert log.calls() == []
-    dist.broadcast(full(1, device).to(dtype) if rank == 0 else bad, 0, group)  # only overwritten
-    assert only(bad.cpu().to(torch.complex64).isnan()) == (rank == 0)
-    assert jobs.backend_of(group)._get_sequence_number_for_group() == 1
     dist.destroy_process_group(group)

@@ -168,6 +168,7 @@ def test_a_bad_switch_is_named_and_changes_nothing(device, rank):
         (ValueError, "`max_ctas` must be a whole number from 1 to 64", {"max_ctas": 0}),
         (ValueError, "`min_ctas` is 4, which is more than `max_ctas`, 2", {"max_ctas": 2}),
         (ValueError, "`blocking` cannot change", {"blocking": 0}),
+        (ValueError, "`nan_check` cannot change", {"nan_check": True}),
         (TypeError, "`rules` must be a list", {"rules": {"max_ctas": 4}}),
         (dist.DistBackendError, "`max_ctas` differs.* has 5.* has 6", {"max_ctas": 5 + rank}),
         (
@@ -193,7 +194,9 @@ def test_a_switch_that_one_rank_makes_alone_times_out(device, rank):
     group = connected(device)
     jobs.backend_of(group)._set_default_timeout(timedelta(seconds=0.2))
     if rank == 0:
-        with pytest.raises(dist.DistBackendError, match=r"waiting for ranks \[1\]"):
+        with pytest.raises(
+            dist.DistBackendError, match=r"waiting for ranks \[1\].*calls of nccl_config"
+        ):
             nccl_config(group, max_ctas=4)
     meet()
     jobs.backend_of(group)._set_default_timeout(timedelta(seconds=60))
@@ -211,6 +214,37 @@ def test_an_exception_on_one_rank_ends_a_block_without_the_others(device, rank):
         raise ZeroDivisionError
     if rank == 0:
         meet()
+    assert works(group, device)
+    dist.destroy_process_group(group)
+
+
+def test_a_switch_cannot_be_kept_for_later_or_ended_out_of_turn(device):
+    group = connected(device)
+    few, many = nccl_config(group, max_ctas=4), nccl_config(group, max_ctas=16)
+    with pytest.raises(RuntimeError, match="cannot be kept for later"), few:
+        pass
+    with many, nccl_config(group, max_ctas=8), pytest.raises(RuntimeError, match="innermost first"):
+        many.__exit__(None, None, None)
+    with pytest.raises(RuntimeError, match="cannot be kept for later"), many:
+        pass
+    dist.destroy_process_group(group)
+
+
+def test_a_rule_that_is_changed_afterwards_changes_nothing(device):
+    group, rule = connected(device), Rule(max_ctas=2)
+    nccl_config(group, rules=[rule])
+    rule.config.max_ctas = 7
+    assert jobs.backend_of(group).options.rules == (Rule(max_ctas=2),)
+    dist.destroy_process_group(group)
+
+
+def test_debugging_compares_switches_to_kept_communicators_too(device, rank, monkeypatch):
+    group = connected(device)
+    for limit in (4, 8):
+        nccl_config(group, max_ctas=limit)
+    monkeypatch.setattr(dist, "get_debug_level", lambda: dist.DebugLevel.DETAIL)
+    with pytest.raises(dist.DistBackendError, match="`max_ctas` differs"):
+        nccl_config(group, max_ctas=4 + 4 * rank)
     assert works(group, device)
     dist.destroy_process_group(group)
 

@@ -48,10 +48,20 @@ PROFILE = """{
 @on_two_gpus
 def test_tune_starts_its_ranks_and_writes_a_profile_that_loads(device_type, tmp_path):
     words = ["-n", 2, "--operations", "all_reduce", "all_to_all", "--sizes", "1K", "64KiB"]
-    words += ["--sweep", "max_ctas=default,4", "cga_cluster_size=2", "--matrix", 32, "--rounds", 1]
+    words += [
+        "--sweep",
+        "max_ctas=default,4",
+        "cga_cluster_size=2",
+        "net_name=default,Pigeon",
+        "--matrix",
+        32,
+        "--rounds",
+        1,
+    ]
     path = tmp_path / "profile.json"
     status, output = run(PYTHON, "-m", "torch_pgx", "tune", *words, "-o", path, env=ENVIRONMENT)
     assert status == 0, output
+    assert output.count("Left out: ") == 2
     content = json.loads(path.read_text())
     assert (content["version"], content["machine"]["ranks"]) == (1, 2)
     measured = [Measurement(**entry) for entry in content["measurements"]]

@@ -76,17 +76,16 @@ def test_an_asynchronous_error_ends_the_process_with_nccls_message(device, rank,
 
 
 @needs_doubles
-@pytest.mark.ranks(*jobs.nccl(2), signal={0: signal.SIGABRT})
-def test_a_watchdog_that_the_driver_holds_up_still_ends_the_process(device, rank, tmp_path):
+def test_a_timeout_is_noticed_while_the_driver_answers_no_question(device, rank):
     group = impatient(device, on_error="raise")
-    time.sleep(0.3)  # until the first call, with its long timeout, is forgotten
-
-    def trouble():
-        time.sleep(0.3)
+    if rank == 0:
         gpu().delay_queries(600)
-        works(group, device)
-
-    assert "CUDA no longer answers the watchdog" in last_words(rank, tmp_path, 0, trouble)
+        work = dist.all_reduce(full(1, device), group=group, async_op=True)
+        gpu().synchronize()
+        gpu().delay_queries(0)
+        with pytest.raises(dist.DistBackendError, match="timed out after 100 ms"):
+            work.wait()
+    meet()
 
 
 @needs_doubles
@@ -109,11 +108,14 @@ def test_a_call_that_not_even_an_abort_frees_ends_the_process(device, rank, tmp_
 )
 def test_with_raise_a_timeout_aborts_and_the_next_wait_and_call_raise(device, rank, name):
     group = dist.new_group(pg_options=Options(on_error="raise", blocking=len(name) % 2))
-    Case(group, device).start(name).verify()
+    # A GPU buffers what a rank only sends, so rank 0 must have something to receive.
+    form = {"root": int(name in ("broadcast", "scatter", "scatter_uneven", "send_and_recv"))}
+    form["seed"] = int("all_to_all" in name)
+    Case(group, device, **form).start(name).verify()
     meet()
     if rank == 0:
         jobs.backend_of(group)._set_default_timeout(timedelta(milliseconds=50))
-        case = Case(group, device, (2_000_000,) if jobs.ON_GPU else (9,), async_op=True).start(name)
+        case = Case(group, device, async_op=True, **form).start(name)
         gpu().synchronize()
         with pytest.raises(dist.DistBackendError, match="timed out after 50 ms"):
             case.verify()
@@ -129,8 +131,11 @@ def test_a_call_that_ended_before_the_failure_stays_good(device, rank):
     jobs.backend_of(group)._set_default_timeout(timedelta(seconds=60))
     good = dist.all_reduce(full(1, device), group=group, async_op=True)
     if rank == 0:
+        good.wait(timedelta(seconds=60))
+        options = dist.BarrierOptions()
+        options.device, options.timeout = device, timedelta(seconds=0.3)
         with pytest.raises(dist.DistBackendError, match=r"barrier .* timed out after 300 ms"):
-            good.wait(timedelta(seconds=60)), dist.barrier(group, timeout=timedelta(seconds=0.3))
+            group.barrier(options).wait()
     assert good.wait()
     meet()
 

@@ -4,11 +4,14 @@ It is a memfd of rank 0, which the others open through /proc. So it never has a 
 behind, only its owner can open it, and the size of /dev/shm does not matter.
 """
 
+import ctypes
 import os
 import secrets
 import socket
 from pathlib import Path
 from typing import TypedDict
+
+_CLOSE_ON_EXEC = 1
 
 
 class Offer(TypedDict):
@@ -24,7 +27,10 @@ def host() -> str:
 
 def create() -> Offer:
     name = f"pgx_mpi-{secrets.token_hex(8)}"
-    descriptor = os.memfd_create(name)
+    # Not os.memfd_create, which conda's builds of Python lack.
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     os.fchmod(descriptor, 0o600)
     return Offer(pid=os.getpid(), descriptor=descriptor, name=name)
 

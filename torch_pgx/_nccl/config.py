@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -88,7 +89,10 @@ class Rule:
         max_bytes: int | None = None,
         **values: Value | None,
     ) -> None:
-        for name, bound in ("min_bytes", min_bytes), ("max_bytes", max_bytes or 0):
+        for name, bound in (
+            ("min_bytes", min_bytes),
+            ("max_bytes", 0 if max_bytes is None else max_bytes),
+        ):
             if type(bound) is not int or not 0 <= bound <= MOST_BYTES:
                 raise ValueError(
                     f"pgx_nccl: `{name}` must be a whole number from 0 up, not {bound!r}."
@@ -98,8 +102,11 @@ class Rule:
                 f"pgx_nccl: `min_bytes` is {min_bytes}, more than `max_bytes`, {max_bytes}."
             )
         possible = OPERATIONS if (min_bytes, max_bytes) == (0, None) else SIZED
-        named = [operations] if isinstance(operations, str) else operations
-        named = list(possible if named is None else named)
+        named: list[Any] = [operations]
+        if operations is None:
+            named = list(possible)
+        elif isinstance(operations, Iterable) and not isinstance(operations, str):
+            named = list(operations)
         for name in named or [""]:
             if name not in OPERATIONS:
                 raise ValueError(
@@ -139,7 +146,7 @@ def checked_rules(rules: object) -> tuple[Rule, ...]:
         raise TypeError(
             f"pgx_nccl: `rules` must be a list of ProcessGroupNCCLX.Rule, not {rules!r}."
         )
-    return tuple(rules)
+    return tuple(copy.deepcopy(rules))
 
 
 publish(Config)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
+import warnings
 import weakref
 from dataclasses import replace
 from datetime import timedelta
@@ -76,28 +77,35 @@ class ProcessGroupNCCLX(Managed, Group):
         """A copy of the options that hold now. `nccl_config` changes them."""
         present = copy.deepcopy(self._options)
         present.config = self._router.settings.config
-        present.rules = copy.deepcopy(self._router.settings.rules)
+        present.rules = self._router.settings.rules
         return present
 
     def _version(self) -> str:
         return f"NCCL {version_text(self._library.version)}"
 
-    def _switch(self, settings: Settings) -> None:
+    def _switch(self, settings: Settings, *, compare: bool = False) -> None:
         if self._failed:
-            raise dist.DistBackendError("pgx_nccl: nccl_config: the group can no longer be used.")
-        self._router.switch(self, self._membership, settings)
+            raise dist.DistBackendError(
+                f"pgx_nccl: nccl_config: the group can no longer be used: {self._failure}"
+            )
+        membership = replace(self._membership, timeout=self._options._timeout)
+        self._router.switch(self, membership, settings, compare=compare)
 
     def _set_default_timeout(self, timeout: timedelta) -> None:
         super()._set_default_timeout(timeout)
         self._options._timeout = timeout
-        self._membership = replace(self._membership, timeout=timeout)
 
     def eager_connect_single_device(self, device: torch.device | None) -> None:
-        # torch binds the device to a group of its own, and discards that one for ours.
-        if self._owner is not None and (owner := self._owner()) is not None:
+        owner = None if self._owner is None else self._owner()
+        if owner is not None:
+            # torch binds the device to a group of its own, and discards that one for ours.
             owner.bound_device_id = device
         self._eager = True
-        super().eager_connect_single_device(device)
+        try:
+            super().eager_connect_single_device(device)
+        except BaseException:
+            (self if owner is None else owner).abort()  # torch will never destroy it
+            raise
 
     def _make_part(
         self, membership: Membership | None, ranks: list[int], options: Any
@@ -108,9 +116,15 @@ class ProcessGroupNCCLX(Managed, Group):
         try:
             if membership is not None:
                 part = ProcessGroupNCCLX(membership, self._inherited(options))
-        finally:
-            # Even if the options were refused, since the other parts wait for every rank.
+        except Exception:
+            self._split_into(None, 0)  # the other parts wait for every rank
+            raise
+        try:
             self._split_into(part, ranks[0])
+        except BaseException:
+            if part is not None:
+                part.abort()
+            raise
         if part is not None:
             part.eager_connect_single_device(self._device)
         return part
@@ -129,17 +143,22 @@ class ProcessGroupNCCLX(Managed, Group):
                 "pgx_nccl: shrink_group needs a group that was made with `device_id`. torch would "
                 "register the new one for CPU tensors."
             )
-        whole = self._membership
+        if self._owner is not None:
+            warnings.warn(
+                "pgx_nccl: torch's shrink_group keeps the backend for the GPU only. Make a group "
+                "for CPU tensors with new_group.",
+                stacklevel=1,
+            )
+        whole = replace(self._membership, timeout=self._options._timeout)
         ranks = [rank for rank in range(whole.size) if rank not in ranks_to_exclude]
         membership = whole.part(ranks, "shrink", name=f"{whole.name}:shrunk")
         rest = ProcessGroupNCCLX(membership, self._inherited(opts_override))
         # ncclCommShrink needs a parent that works. Otherwise the rest connect from the start.
         usable = not (shrink_flags or self._failed) and self._library.version >= 22700
         reuse = all(agree(membership, {"ranks_to_exclude": ranks_to_exclude}, usable)[1])
-        if reuse:
-            self._shrink_into(rest, ranks_to_exclude)
+        shares = reuse and self._shrink_into(rest, ranks_to_exclude)
         # Destroying would wait for the excluded ranks, but aborting would end what is shared.
-        if not (reuse and self._options.config.shrink_share):
+        if not shares:
             self._close(timedelta(0), "it was shrunk.")
         rest.eager_connect_single_device(self._device)
         return rest

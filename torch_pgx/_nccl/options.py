@@ -55,6 +55,7 @@ _OPTIONS: dict[str, tuple[object, Callable[[str, Any], Any]]] = {
     "max_communicators": (8, _count),
     "library": (None, _path),
 }
+OPTION_NAMES = frozenset(_OPTIONS)
 
 
 class Options(Backend.Options):

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 
-from torch_pgx._lifecycle import Membership
+from torch_pgx._lifecycle import SAME_GROUPS, Membership
 from torch_pgx._nccl import fields
 from torch_pgx._nccl.config import MOST_BYTES, Config, Rule, changed, keywords_of, spell, values_of
 from torch_pgx._nccl.fields import FIELDS, Value
@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 # The values that tell one communicator from another. A field that may differ between ranks cannot
 # be among them, and so stays as it was when the group was made.
 Key = tuple[tuple[str, Value], ...]
+
+_SAME_SWITCHES = "Every rank must make the same calls of nccl_config."
 
 
 def _shared(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -63,9 +65,11 @@ class Settings:
         return _shared(values_of(self.config)) | rules
 
 
-def agree(membership: Membership, facts: dict[str, Any], own: Any = None) -> tuple[str, list[Any]]:
+def agree(
+    membership: Membership, facts: dict[str, Any], own: Any = None, advice: str = SAME_GROUPS
+) -> tuple[str, list[Any]]:
     """Require equal `facts` on all ranks. Returns a fresh key prefix, and each rank's `own`."""
-    meeting = membership.meet("pgx_nccl")
+    meeting = membership.meet("pgx_nccl", advice)
     digest = hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:16]
     cards = meeting.exchange([digest, own, secrets.token_hex(8) if membership.rank == 0 else ""])
     other = next((rank for rank, card in enumerate(cards) if card[0] != cards[0][0]), None)
@@ -91,29 +95,36 @@ def native_config(values: Mapping[str, Value]) -> Any:
 class Router:
     def __init__(self, library: Library, settings: Settings, limit: int) -> None:
         self.settings = settings
-        self.held: list[Settings] = []  # those that open blocks will go back to
+        self.held: list[Settings] = []  # those that open blocks will go back to, outermost first
         self._library = library
         self._limit = limit
+        self._switches = 0
         self._kept: dict[Key, Communicator] = {}  # the least recently switched to comes first
         self._require_room(len(set(settings.keys())))
 
     def start(self, group: Group, prefix: str) -> None:
         self._route(group, self.settings, prefix)
 
-    def switch(self, group: Group, membership: Membership, settings: Settings) -> None:
+    def switch(
+        self, group: Group, membership: Membership, settings: Settings, *, compare: bool
+    ) -> None:
+        """The ranks meet only if a communicator is new, or if asked to `compare`."""
         settings.check(self._library)
         prefix = ""
-        if new := [key for key in dict.fromkeys(settings.keys()) if key not in self._kept]:
-            if group._capturing:
-                raise ValueError(
-                    f"pgx_nccl: {spell(dict(new[0])) or 'the default'} needs a new communicator, "
-                    "which cannot be made while a graph is captured. Switch to it once before."
-                )
+        new = [key for key in dict.fromkeys(settings.keys()) if key not in self._kept]
+        if new and group._capturing:
+            raise ValueError(
+                f"pgx_nccl: {spell(dict(new[0])) or 'the default'} needs a new communicator, "
+                "which cannot be made while a graph is captured. Switch to it once before."
+            )
+        if new or compare:
             # A batch of messages is captured on some ranks only.
             captured = [i for i, each in enumerate(self._kept.values()) if each.captured]
-            prefix, everyones = agree(membership, settings.facts(), captured)
+            facts = settings.facts() | {"number of earlier switches": self._switches}
+            prefix, everyones = agree(membership, facts, captured, _SAME_SWITCHES)
             self._make_room(group, settings, len(new), set().union(*everyones))
         self._route(group, settings, prefix)
+        self._switches += 1
 
     def _make_room(self, group: Group, settings: Settings, wanted: int, captured: set[int]) -> None:
         in_use = {key for each in (settings, self.settings, *self.held) for key in each.keys()}  # noqa: SIM118

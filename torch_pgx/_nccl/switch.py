@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch_pgx._nccl.config import Rule, changed, checked_rules, keywords_of
 from torch_pgx._nccl.fields import Value
 from torch_pgx._nccl.group import ProcessGroupNCCLX
+from torch_pgx._nccl.options import OPTION_NAMES
 from torch_pgx._nccl.routing import Settings, refuse_fixed_fields
 
 
@@ -33,16 +34,29 @@ class nccl_config:
         if self._backend is None:
             return
         self._before = self._backend._router.settings
+        if fixed := [name for name in fields if name in OPTION_NAMES]:
+            raise ValueError(
+                f"nccl_config: `{fixed[0]}` cannot change in a live group. Only rules and the "
+                "fields of `config` can."
+            )
         config = changed(self._before.config, fields)
         refuse_fixed_fields(fields)
         if rules is None:
             unset: dict[str, Any] = dict.fromkeys(fields)
             rules = [Rule(**keywords_of(rule) | unset) for rule in self._before.rules]
-        self._backend._switch(Settings(config, checked_rules(rules)))
+        self._after = Settings(config, checked_rules(rules))
+        self._backend._switch(self._after, compare=dist.get_debug_level() == dist.DebugLevel.DETAIL)
 
     def __enter__(self) -> None:
-        if self._backend is not None:
-            self._backend._router.held.append(self._before)
+        if self._backend is None:
+            return
+        router = self._backend._router
+        if router.settings is not self._after or any(s is self._before for s in router.held):
+            raise RuntimeError(
+                "nccl_config switches when it is called, so its result cannot be kept for later. "
+                "Write `with nccl_config(...):` each time."
+            )
+        router.held.append(self._before)
 
     def __exit__(
         self,
@@ -50,11 +64,15 @@ class nccl_config:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
+        if self._backend is None:
+            return
+        held = self._backend._router.held
+        if held[-1] is not self._before:
+            raise RuntimeError("nccl_config: a group's blocks must end innermost first.")
+        held.pop()
         # Its communicators were held, so this needs no other rank, and works after an exception.
-        if self._backend is not None:
-            self._backend._router.held.remove(self._before)
-            if not self._backend._failed:
-                self._backend._switch(self._before)
+        if not self._backend._failed:
+            self._backend._switch(self._before)
 
 
 def _backend_of(group: Any) -> ProcessGroupNCCLX | None:

@@ -96,6 +96,13 @@ def run(arguments: argparse.Namespace, candidates: list[dict[str, Any]]) -> None
     for number, fields in enumerate(candidates, 1):
         if speaks:
             print(f"[{number}/{len(candidates)}] {spell(fields)}", file=sys.stderr, flush=True)
+        try:
+            with nccl_config(**fields):
+                pass
+        except dist.DistBackendError as error:
+            if speaks:
+                print(f"Left out: {error}", file=sys.stderr)
+            continue
         for case, step, repeats in cases:
             times, speedups = [], []
             for _ in range(arguments.rounds):
@@ -111,6 +118,8 @@ def run(arguments: argparse.Namespace, candidates: list[dict[str, Any]]) -> None
         "nccl": version_text(library.load().version),
     }
     dist.destroy_process_group()
+    if not measurements:
+        sys.exit("torch_pgx tune: NCCL accepted none of the options.")
     if speaks:
         _report(arguments, measurements, machine)
 
