@@ -10,7 +10,6 @@ import torch.distributed as dist
 from tests import jobs
 from tests.conformance.values import (
     FLOAT8S,
-    factor_of,
     laid_out,
     nccl_can_reduce,
     reduce_op,
@@ -44,8 +43,7 @@ class Case:
         self.how = {"group": self.group, "async_op": self.async_op}
         self.nccl = jobs.uses_nccl(self.group, self.device)
         self.tag = 0 if self.nccl else self.seed
-        self.factors = [factor_of(r, self.nccl and self.dtype in FLOAT8S) for r in self.ranks]
-        self.op = reduce_op(self.reduction, self.factors[self.rank])
+        self.op = reduce_op(self.reduction, self.rank, self.nccl and self.dtype in FLOAT8S)
         self._tamed = False
         self.global_root = dist.get_global_rank(self.group, self.root)
 
@@ -70,7 +68,7 @@ class Case:
         return self.tensor(self.values(-1, shape=expected.shape), expected, exact=exact)
 
     def total(self, tensors):
-        return reduced(list(tensors), self.reduction, self.factors, self.nccl)
+        return reduced(list(tensors), self.reduction, self.nccl)
 
     def track(self, *handles):
         self._pending += [handle for handle in handles if handle is not None]

@@ -75,7 +75,8 @@ def test_functional_collectives_are_right(group, device):
 
 
 @pytest.mark.ranks(*jobs.both(2), timeout=400)
-def test_functional_collectives_are_right_when_compiled(group, device):
+def test_functional_collectives_are_right_when_compiled(group, device, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_VEC_ISA_OK", "0")  # saves compiling a probe for each ISA
     check_functional_calls(torch.compile(functional_calls, fullgraph=True), group, device)
 
 

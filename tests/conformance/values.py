@@ -60,12 +60,15 @@ def tamed_for_nccl(values):
     return values.abs() if values.itemsize == 2 else (values.float() > 0).to(values.dtype)
 
 
-def factor_of(rank, coarse):
+def factor_of(rank, coarse=False):
+    """A coarse one keeps sums of float8 exact."""
     return 0.5 + 0.5 * (rank % 2) if coarse else 0.3 + 0.25 * (rank % 4)
 
 
-def reduce_op(name, factor):
-    return dist._make_nccl_premul_sum(factor) if name == "PREMUL_SUM" else getattr(ReduceOp, name)
+def reduce_op(name, rank, coarse=False):
+    if name == "PREMUL_SUM":
+        return dist._make_nccl_premul_sum(factor_of(rank, coarse))
+    return getattr(ReduceOp, name)
 
 
 def sample(shape, dtype, *key):
@@ -83,20 +86,19 @@ def sample(shape, dtype, *key):
     return torch.randint(max(low, -(2**58)), min(high, 2**58), shape, generator=generator).to(dtype)
 
 
-def reduced(tensors, name, factors, nccl):
+def reduced(tensors, name, nccl=False):
     """In rank order, with narrow floats accumulated in float32."""
     dtype = tensors[0].dtype
     if dtype.is_complex:
-        return torch.view_as_complex(
-            reduced([torch.view_as_real(t) for t in tensors], name, factors, nccl)
-        )
+        return torch.view_as_complex(reduced([torch.view_as_real(t) for t in tensors], name, nccl))
     if dtype.is_floating_point:
         wide = torch.float64 if dtype == torch.float64 else torch.float32
     else:
         wide = torch.bool if dtype == torch.bool else torch.int64
     terms = [tensor.to(wide) for tensor in tensors]
     if name == "PREMUL_SUM":
-        terms = [t * torch.tensor(f, dtype=wide) for t, f in zip(terms, factors, strict=True)]
+        coarse = nccl and dtype in FLOAT8S
+        terms = [t * torch.tensor(factor_of(r, coarse), dtype=wide) for r, t in enumerate(terms)]
     total = functools.reduce(_COMBINE[name], terms)
     if name == "AVG" and nccl and dtype in FLOAT8S:
         return (total * torch.tensor(1 / len(terms)).to(dtype).float()).to(dtype)

@@ -78,10 +78,11 @@ def _built():
 
 def outcomes(test, job, arguments, mutant):
     job = replace(job, prepare=mutants.install, env={"PGX_MUTANT": mutant})
-    pool = Pool(Setup(job, sys.path, inspect.getfile(test), test.__module__))
+    where = inspect.getfile(test), test.__module__
+    pool = Pool(Setup(job, sys.path, *where))
     fixtures = [name for name in inspect.signature(test).parameters if name not in arguments]
     try:
-        call = Call([], test.__name__, pickle.dumps(arguments), fixtures, seed=0)
+        call = Call(*where, [], test.__name__, pickle.dumps(arguments), fixtures, seed=0)
         return [outcome.kind for outcome in pool.run(call, 60, patient=False).values()]
     finally:
         pool.kill()

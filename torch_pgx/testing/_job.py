@@ -13,7 +13,7 @@ from torch_pgx._launch.mpirun import mpirun
 
 @dataclass(frozen=True)
 class Job:
-    """Tests of one module that name equal jobs share the same processes."""
+    """Tests of one module that name equal jobs share processes. Under mpirun, modules do too."""
 
     world_size: int
     backend: str | None = "pgx_mpi"

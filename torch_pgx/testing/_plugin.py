@@ -13,10 +13,11 @@ import cloudpickle
 import pytest
 
 from torch_pgx.testing._job import Job, obstacle
-from torch_pgx.testing._pool import Pool, StartError
+from torch_pgx.testing._pool import Pool, StartError, close
 from torch_pgx.testing._protocol import Call, Outcome, Setup
 
 _RANK_FIXTURES = ("group", "device", "rank")
+_MOST_IDLE_RANKS = 16
 
 
 @dataclass(frozen=True)
@@ -95,12 +96,25 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
         )
 
 
-@pytest.fixture(scope="module")
-def _pgx_pools() -> Iterator[list[Pool]]:
+@pytest.fixture(scope="session")
+def _pgx_session_pools() -> Iterator[list[Pool]]:
     pools: list[Pool] = []
     yield pools
-    for pool in pools:
-        pool.close()
+    close(pools)
+
+
+@pytest.fixture(scope="module")
+def _pgx_pools(_pgx_session_pools: list[Pool]) -> Iterator[list[Pool]]:
+    """Ranks under mpirun take seconds to start, so a few of them outlive their module."""
+    pools = _pgx_session_pools
+    yield pools
+    kept: list[Pool] = []
+    for pool in sorted(pools, key=lambda pool: pool.job.world_size):
+        ranks = sum(each.job.world_size for each in (*kept, pool))
+        if pool.job.launcher == "mpirun" and ranks <= _MOST_IDLE_RANKS:
+            kept.append(pool)
+    close([pool for pool in pools if pool not in kept])
+    pools[:] = kept
 
 
 @pytest.fixture(autouse=True)
@@ -173,6 +187,8 @@ def _describe(item: pytest.Function) -> Call:
             pytrace=False,
         )
     return Call(
+        file=str(item.path),
+        module=item.module.__name__,
         classes=[node.name for node in item.listchain() if isinstance(node, pytest.Class)],
         function=item.originalname,
         arguments=pickled,

@@ -78,9 +78,11 @@ class Pool:
                 break
         return path.read_bytes()[start:].decode(errors="replace") or "(no stack: it is stopped)"
 
-    def close(self) -> None:
+    def dismiss(self) -> None:
         """Let the ranks destroy their group and exit."""
         self._send(None)
+
+    def join(self) -> None:
         for process in self._forks:
             process.join(_GRACE_SECONDS)
         if self._mpirun is not None:
@@ -188,3 +190,10 @@ class Pool:
             return Outcome("exited")
         self._forks[rank].join(5 * _GRACE_SECONDS)
         return Outcome("exited", status=self._forks[rank].exitcode)
+
+
+def close(pools: list[Pool]) -> None:
+    for pool in pools:
+        pool.dismiss()
+    for pool in pools:
+        pool.join()

@@ -16,6 +16,8 @@ class Setup:
 
 @dataclass(frozen=True)
 class Call:
+    file: str
+    module: str
     classes: list[str]  # outermost first
     function: str
     arguments: bytes  # pickled apart, since they may need the module

@@ -136,7 +136,7 @@ def _load(name: str, file: str) -> ModuleType:
 
 def _run(call: Call, setup: Setup, rank: int) -> None:
     job = setup.job
-    owner: object = _load(setup.module, setup.file)
+    owner: object = _load(call.module, call.file)
     for name in call.classes:
         owner = getattr(owner, name)()
     patches = pytest.MonkeyPatch()
