@@ -44,6 +44,17 @@ def files(pattern: str, *folders: str) -> list[str]:
     return sorted(str(path.relative_to(ROOT)) for path in paths)
 
 
+def joined(folder: str) -> str:
+    """A folder's sources as one, since reading torch's headers takes most of each one's time."""
+    parts = [path for path in files("*.cpp", folder) if not path.endswith("bindings.cpp")]
+    text = "".join(f'#include "{part.removeprefix("csrc/")}"\n' for part in parts)
+    whole = ROOT / "build" / "joined" / f"{folder}.cpp"
+    if not whole.exists() or whole.read_text() != text:
+        whole.parent.mkdir(parents=True, exist_ok=True)
+        whole.write_text(text)
+    return str(whole.relative_to(ROOT))
+
+
 def mpi_flags() -> list[str] | None:
     """Ask MPI's compiler wrapper for its flags. Returns None if there is no MPI."""
     wrapper = shutil.which(os.environ.get("MPICC", "mpicc"))
@@ -87,11 +98,16 @@ def extensions() -> list[Extension]:
     # Equal for all backends, so that ninja compiles `core` once.
     flags = COMPILE_FLAGS + (nccl or []) + [f"-isystem{path}" for path in includes]
 
-    def extension(name: str, folders: list[str], link: list[str]) -> Extension:
+    def extension(name: str, others: list[str], link: list[str]) -> Extension:
         built: Extension = CppExtension(
             f"torch_pgx._{name}._native",
-            sources=files("*.cpp", "core", *folders),
-            depends=files("*.h", "core", *folders),
+            sources=[
+                joined("core"),
+                joined(name),
+                *files("bindings.cpp", name),
+                *files("*.cpp", *others),
+            ],
+            depends=files("*.*", "core", name, *others),
             include_dirs=[str(ROOT / "csrc")],
             extra_compile_args=flags,
             extra_link_args=link,
@@ -103,11 +119,11 @@ def extensions() -> list[Extension]:
     if mpi is None:
         print("torch-pgx: no MPI found (mpicc and mpi.h), so pgx_mpi is left out.", file=sys.stderr)
     else:
-        found.append(extension("mpi", ["shm", "mpi"], [f for f in mpi if not f.startswith("-I")]))
+        found.append(extension("mpi", ["shm"], [f for f in mpi if not f.startswith("-I")]))
     if nccl is None:
         print("torch-pgx: no nccl.h of 2.28 or later, so pgx_nccl is left out.", file=sys.stderr)
     else:
-        found.append(extension("nccl", ["nccl"], ["-ldl", "-lrt"]))
+        found.append(extension("nccl", [], ["-ldl", "-lrt"]))
     return found
 
 

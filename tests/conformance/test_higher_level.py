@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch._inductor.config as inductor
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 
@@ -75,9 +76,10 @@ def test_functional_collectives_are_right(group, device):
 
 
 @pytest.mark.ranks(*jobs.both(2), timeout=400)
-def test_functional_collectives_are_right_when_compiled(group, device, monkeypatch):
-    monkeypatch.setenv("TORCHINDUCTOR_VEC_ISA_OK", "0")  # saves compiling a probe for each ISA
-    check_functional_calls(torch.compile(functional_calls, fullgraph=True), group, device)
+def test_functional_collectives_are_right_when_compiled(group, device):
+    # Without these, most of the time goes into probing the processor and precompiling headers.
+    with inductor.patch({"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False}):
+        check_functional_calls(torch.compile(functional_calls, fullgraph=True), group, device)
 
 
 @pytest.mark.ranks(*jobs.nccl(2), timeout=400)

@@ -38,6 +38,16 @@ _CONDITIONS = {
 }
 
 
+_SWITCH = """
+#include <cstdlib>
+#include <string_view>
+static bool isMutant(std::string_view name) {
+  const char* chosen = std::getenv("PGX_MUTANT");
+  return chosen && chosen == name;
+}
+"""
+
+
 def mutate(path):
     """The source with switches, and the name of each."""
     names = []
@@ -60,33 +70,25 @@ def names():
 
 
 def _build(backend):
-    home = Path(torch.__file__).parent
-    objects = next((ROOT / "build").glob(f"temp.*-{sys.implementation.cache_tag}")) / "csrc"
-    unit = "#include <cstdlib>\n#include <string_view>\n"
-    unit += "static bool isMutant(std::string_view name) {\n"
-    unit += (
-        '  const char* chosen = std::getenv("PGX_MUTANT");\n  return chosen && chosen == name;\n}\n'
-    )
+    from torch_pgx._nccl.library import native
+
     for path in SOURCES[backend]:
         (BUILT / path).parent.mkdir(parents=True, exist_ok=True)
         (BUILT / path).write_text(mutate(path)[0])
-        unit += f'#include "{path}"\n'
-    (BUILT / backend / "unit.cpp").write_text(unit)
-    folders = ["core", backend, *["shm"][: backend == "mpi"]]
-    others = [
-        path.relative_to(ROOT / "csrc")
-        for f in folders
-        for path in (ROOT / "csrc" / f).glob("*.cpp")
-    ]
+    unit = BUILT / f"{backend}.cpp"
+    unit.write_text(_SWITCH + (ROOT / "build" / "joined" / f"{backend}.cpp").read_text())
+
+    home = Path(torch.__file__).parent
+    objects = next((ROOT / "build").glob(f"temp.*-{sys.implementation.cache_tag}"))
     includes = [ROOT / "csrc/nccl/cuda_types", doubles.nccl_header().parent, home / "include"]
     command = ["c++", "-std=c++20", "-shared", "-fPIC", "-fvisibility=hidden", "-DOMPI_SKIP_MPICXX"]
+    command += ["-DPGX_NCCL_MEMBERS=" + " ".join(f"X({name})" for name, _ in native().MEMBERS)]
     command += [f"-I{BUILT}", f"-I{ROOT / 'csrc'}", *(f"-isystem{path}" for path in includes)]
-    command += [BUILT / backend / "unit.cpp", "-o", BUILT / f"{backend}.so"]
-    command += [
-        objects / path.with_suffix(".o") for path in others if str(path) not in SOURCES[backend]
-    ]
+    command += [unit, "-o", BUILT / f"{backend}.so"]
+    command += [objects / "build/joined/core.o", objects / "csrc" / backend / "bindings.o"]
     command += [f"-L{home / 'lib'}", "-lc10", "-ltorch_cpu", "-ltorch_python"]
     if backend == "mpi":
+        command += (objects / "csrc/shm").glob("*.o")
         command += shlex.split(subprocess.check_output(["mpicc", "-show"], text=True))[1:]
     subprocess.run(command, check=True)
 

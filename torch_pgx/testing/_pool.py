@@ -147,7 +147,8 @@ class Pool:
             return
         # The fork server imports torch once, and has no threads or state of earlier tests.
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload([_rank.__name__])
+        # Optimizers, DDP and DTensor all import dynamo, which would cost each rank a second or two.
+        context.set_forkserver_preload(["torch._dynamo", _rank.__name__])
         for rank in range(self.job.world_size):
             process = context.Process(target=_rank.serve, args=(str(self._folder), rank))
             process.start()

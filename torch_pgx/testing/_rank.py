@@ -4,6 +4,7 @@ import ast
 import faulthandler
 import fcntl
 import functools
+import gc
 import importlib.util
 import multiprocessing
 import os
@@ -29,6 +30,7 @@ from torch_pgx.testing._protocol import Call, Outcome, Setup
 
 
 def serve(folder: str, rank: int) -> None:
+    gc.freeze()  # or each collection, and the exit, would walk through all of torch
     _log_to(Path(folder, f"{rank}.log"))
     _die_with_pytest(f"{folder}/lifeline")
     with Client(f"{folder}/calls") as pytest_process:
