@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 defaults = dict(dist.Backend.default_device_backend_map)
 import torch_pgx
-assert {"pgx", "pgx_mpi", "pgx_nccl"} <= set(dist.Backend.backend_list)
+assert {"pgx", "pgx_fake", "pgx_mpi", "pgx_nccl"} <= set(dist.Backend.backend_list)
 assert dist.Backend.default_device_backend_map == defaults
 assert "libmpi" not in open("/proc/self/maps").read()
 assert "_native" not in open("/proc/self/maps").read()
@@ -28,6 +28,7 @@ for name in ("pgx_mpi", "pgx_nccl", "pgx"):
     except dist.DistBackendError as error:
         print(error)
 dist.barrier()
+dist.all_reduce(torch.ones(1), group=dist.new_group(backend="pgx_fake"))
 """
 
 

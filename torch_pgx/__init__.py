@@ -12,6 +12,8 @@ from torch_pgx._mpi.loader import is_mpi_available as is_mpi_available
 from torch_pgx._nccl.library import is_nccl_available as is_nccl_available
 
 if TYPE_CHECKING:
+    from torch_pgx._fake.group import FakeStore as FakeStore
+    from torch_pgx._fake.group import ProcessGroupFake as ProcessGroupFake
     from torch_pgx._mpi.group import ProcessGroupMPIX as ProcessGroupMPIX
     from torch_pgx._nccl.group import ProcessGroupNCCLX as ProcessGroupNCCLX
     from torch_pgx._nccl.switch import nccl_config as nccl_config
@@ -24,12 +26,15 @@ for _name, _creator, _devices in [
     ("pgx_mpi", _creators.pgx_mpi, _present),
     ("pgx_nccl", _creators.pgx_nccl, ["cuda"]),
     ("pgx", _creators.pgx, _present),
+    ("pgx_fake", _creators.pgx_fake, _present),
 ]:
     _dist.Backend.register_backend(_name, _creator, extended_api=True, devices=_devices)
 _dist.register_rendezvous_handler("mpi", _rendezvous.handle)
 
 # Loaded on first use, so that the package imports where a backend was not built.
 _HOMES = {
+    "FakeStore": "_fake.group",
+    "ProcessGroupFake": "_fake.group",
     "ProcessGroupMPIX": "_mpi.group",
     "ProcessGroupNCCLX": "_nccl.group",
     "nccl_config": "_nccl.switch",

@@ -51,6 +51,23 @@ def pgx(request: Request, options: object) -> dist.ProcessGroup:
     return _combine(request, _for_cpu(membership, options), for_gpu)
 
 
+def pgx_fake(request: Request, options: object) -> dist.ProcessGroup:
+    """A whole group, since under TORCH_DISTRIBUTED_DEBUG=DETAIL torch wraps a backend in Gloo."""
+    from torch_pgx._fake.group import ProcessGroupFake
+
+    backend, group = ProcessGroupFake(Membership.of(request)), _empty_group(request)
+    for device in dist.Backend.backend_capability["pgx_fake"]:
+        group._register_backend(torch.device(device), _Type.CUSTOM, backend)
+    group._set_default_backend(_Type.CUSTOM)
+    backend._owner = weakref.ref(group)
+    return group
+
+
+def _empty_group(request: Request) -> dist.ProcessGroup:
+    store: Any = request.store
+    return dist.ProcessGroup(store.underlying_store, request.group_rank, request.group_size)
+
+
 def _for_cpu(membership: Membership, options: object) -> Any:
     try:
         connect.require_everywhere(membership.under("probe"))
@@ -83,8 +100,7 @@ def _partner(request: Request, backend: Any, name: str) -> Any:
 
 def _combine(request: Request, for_cpu: Any, for_gpu: Any) -> dist.ProcessGroup:
     """A whole group. torch's own would file both backends under one type, and keep only one."""
-    store: Any = request.store
-    group = dist.ProcessGroup(store.underlying_store, request.group_rank, request.group_size)
+    group = _empty_group(request)
     cpu_type = _Type.GLOO if for_cpu.name() == "gloo" else _Type.MPI
     group._register_backend(torch.device("cpu"), cpu_type, for_cpu)
     group._set_default_backend(cpu_type if for_gpu is None else _Type.CUSTOM)

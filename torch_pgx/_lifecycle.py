@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import weakref
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -76,6 +77,8 @@ class Managed:
     # At exit, the time for a call that nobody waited for to reach the peers. It is short because
     # after an exception on this rank they may never make the matching call.
     _EXIT_GRACE: ClassVar[timedelta]
+    # The whole process group, where the creator returned one in place of this backend.
+    _owner: weakref.ref[dist.ProcessGroup] | None = None
 
     if TYPE_CHECKING:
 
@@ -92,6 +95,11 @@ class Managed:
             _open.remove(self)
             # A store that lived on would hand its old keys to the next default group.
             del self._membership, self._last_split
+
+    def eager_connect_single_device(self, device: torch.device | None) -> None:
+        # torch binds the device to a group of its own, and discards that one for ours.
+        if self._owner is not None and (owner := self._owner()) is not None:
+            owner.bound_device_id = device
 
     def perform_nocolor_split(self, device: torch.device) -> None:
         """torch calls this on ranks that `new_group` leaves out. Its members need no help."""

@@ -7,6 +7,13 @@
 
 namespace pgx {
 
+// What a backend with no options in C++ gives to callers there. split_group copies it, and passes
+// it to the split, where it stands for the parent's options.
+template <typename Group>
+struct Placeholder : c10d::Backend::Options {
+  explicit Placeholder(Timeout timeout) : Options(Group::kName, timeout) {}
+};
+
 // Turns every entry point of c10d::Backend into one checked Request. A backend implements `start`.
 class Backend : public c10d::Backend {
  public:

@@ -49,6 +49,15 @@ class Managed final : public Group {
 };
 
 template <typename Group>
+void bindPlaceholder(py::module_& module) {
+  using Bound = Placeholder<Group>;
+  py::class_<Bound, c10::intrusive_ptr<Bound>, c10d::Backend::Options>(module, "Placeholder")
+      .def("__deepcopy__", [](const Bound& self, const py::dict&) {
+        return c10::make_intrusive<Bound>(self.timeout);
+      });
+}
+
+template <typename Group>
 auto bindManaged(py::module_& module) {
   using Bound = Managed<Group>;
   const py::module_ dist = py::module_::import("torch.distributed");

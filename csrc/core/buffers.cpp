@@ -175,8 +175,9 @@ Bytes Buffers::allocate(size_t bytes) {
   return bytesOf(copies_.emplace_back(at::empty(static_cast<int64_t>(bytes), options)), true);
 }
 
-at::Tensor Buffers::asTensor(Bytes bytes) const {
-  return tensorAt(bytes, {std::ssize(bytes)}, {1}, at::kByte, device_);
+at::Tensor Buffers::asTensor(Bytes bytes, at::ScalarType dtype) const {
+  const auto count = static_cast<int64_t>(bytes.size() / c10::elementSize(dtype));
+  return tensorAt(bytes, {count}, {1}, dtype, device_);
 }
 
 void Buffers::writeBack() const {

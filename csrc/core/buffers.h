@@ -19,6 +19,8 @@ class Buffers {
   // All the parts of a side as one span, through a copy unless they adjoin.
   Bytes joinInputs();
   Bytes joinOutputs();
+  // Any of that memory as a flat tensor, which does not keep it alive.
+  at::Tensor asTensor(Bytes bytes, at::ScalarType dtype = at::kByte) const;
   // Moves results from copies to their tensors.
   void writeBack() const;
   // For an operation that ended while MPI may still touch its memory: never frees any of it.
@@ -31,7 +33,6 @@ class Buffers {
   Bytes expose(const at::Tensor& tensor, bool read, bool write);
   void separateInputs(int rank);
   Bytes allocate(size_t bytes);
-  at::Tensor asTensor(Bytes bytes) const;
 
   c10::Device device_;
   Parts inputs_;

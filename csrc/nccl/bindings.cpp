@@ -56,13 +56,7 @@ void bindParts(py::module_& module) {
 }
 
 void bindGroup(py::module_& module) {
-  // split_group copies it, where TORCH_DISTRIBUTED_DEBUG=DETAIL has hidden the real options.
-  using Placeholder = Group::Placeholder;
-  py::class_<Placeholder, c10::intrusive_ptr<Placeholder>, c10d::Backend::Options>(module,
-                                                                                   "Placeholder")
-      .def("__deepcopy__", [](const Placeholder& self, const py::dict&) {
-        return c10::make_intrusive<Placeholder>(self.timeout);
-      });
+  bindPlaceholder<ProcessGroupNCCLX>(module);
   bindManaged<ProcessGroupNCCLX>(module)
       .def(py::init([](int rank, int size, std::string name, Timeout timeout,
                        c10::intrusive_ptr<c10d::Store> store, std::shared_ptr<Library> library,

@@ -32,7 +32,7 @@ ProcessGroupNCCLX::~ProcessGroupNCCLX() {
 }
 
 c10::intrusive_ptr<c10d::Backend::Options> ProcessGroupNCCLX::getBackendOptions() {
-  return c10::make_intrusive<Placeholder>(timeout());
+  return c10::make_intrusive<Placeholder<ProcessGroupNCCLX>>(timeout());
 }
 
 std::optional<c10::Device> ProcessGroupNCCLX::device() const {

@@ -28,11 +28,6 @@ class ProcessGroupNCCLX : public Backend {
     bool checksNan;
   };
 
-  // The real options are a Python object. C++ callers get this, which stands for the parent's.
-  struct Placeholder : Options {
-    explicit Placeholder(Timeout timeout) : Options(kName, timeout) {}
-  };
-
   explicit ProcessGroupNCCLX(Setup setup);
   ~ProcessGroupNCCLX() override;
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import os
 import warnings
-import weakref
 from dataclasses import replace
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
@@ -45,7 +44,6 @@ class ProcessGroupNCCLX(Managed, Group):
         settings.check(self._library)
         self._router = Router(self._library, settings, own.max_communicators)
         self._registry = memory.Registry()
-        self._owner: weakref.ref[dist.ProcessGroup] | None = None
         self._eager = False
 
         facts = {"max_communicators": own.max_communicators, "library": self._version()}
@@ -96,14 +94,12 @@ class ProcessGroupNCCLX(Managed, Group):
         self._options._timeout = timeout
 
     def eager_connect_single_device(self, device: torch.device | None) -> None:
-        owner = None if self._owner is None else self._owner()
-        if owner is not None:
-            # torch binds the device to a group of its own, and discards that one for ours.
-            owner.bound_device_id = device
+        super().eager_connect_single_device(device)
         self._eager = True
         try:
-            super().eager_connect_single_device(device)
+            Group.eager_connect_single_device(self, device)
         except BaseException:
+            owner = None if self._owner is None else self._owner()
             (self if owner is None else owner).abort()  # torch will never destroy it
             raise
 

@@ -1,0 +1,82 @@
+#include "fake/process_group.h"
+
+#include <c10/core/DeviceGuard.h>
+#include <c10/core/Event.h>
+#include <c10/core/StreamGuard.h>
+
+#include "core/work.h"
+#include "fake/results.h"
+
+namespace pgx::fake {
+namespace {
+
+// On an accelerator the results are only queued, on the stream of the call.
+class DoneWork final : public c10d::Work {
+ public:
+  DoneWork(int rank, int size, const Request& request)
+      : c10d::Work(rank, opTypeOf(request.kind())),
+        results_(request.results()),
+        sequence_(request.sequence),
+        device_(request.device()),
+        source_(request.operations[0].signature.root) {
+    source_ = source_ == kAnySource ? (rank + 1) % size : source_;
+    if (!device_.is_cpu()) {
+      stream_ = currentStream();
+      queued_.emplace(device_.type()).record(*stream_);
+    }
+    finish();
+  }
+
+  ~DoneWork() override {
+    const c10::DeviceGuard guard(device_);  // see Note [Current device]
+    queued_.reset();
+  }
+
+  int sourceRank() const override { return source_; }
+  std::vector<at::Tensor> result() override { return results_; }
+  uint64_t getSequencenumber() const override { return sequence_; }
+
+  void synchronize() override {
+    if (queued_ && currentStream() != stream_) {
+      const c10::DeviceGuard guard(device_);
+      queued_->block(currentStream());
+    }
+    c10d::Work::synchronize();
+  }
+
+  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override {
+    const c10::OptionalStreamGuard guard(stream_);
+    auto future = makeFuture(device_);
+    future->markCompleted(results_);
+    return future;
+  }
+
+ private:
+  c10::Stream currentStream() const {
+    return c10::impl::VirtualGuardImpl(device_.type()).getStream(device_);
+  }
+
+  const std::vector<at::Tensor> results_;
+  const uint64_t sequence_;
+  const c10::Device device_;
+  int source_;
+  std::optional<c10::Stream> stream_;
+  std::optional<c10::Event> queued_;
+};
+
+}  // namespace
+
+Backend::WorkPtr ProcessGroupFake::start(const Request& request) {
+  TORCH_CHECK_WITH(DistBackendError, !closed_, kName, ": ", name(request.kind()),
+                   ": the group can no longer be used: it was destroyed.");
+  const c10::DeviceGuard guard(request.device());
+  for (const Operation& operation : request.operations) {
+    writeResults(operation, rank_, size_);
+  }
+  if (!needsHandle(request)) {
+    return {};
+  }
+  return c10::make_intrusive<DoneWork>(rank_, size_, request);
+}
+
+}  // namespace pgx::fake
