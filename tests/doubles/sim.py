@@ -25,6 +25,10 @@ def is_initialized():
     return True
 
 
+def _lazy_init():
+    """Without one, torch 2.11 takes the device for unused, and skips synchronizing it."""
+
+
 def _is_in_bad_fork():
     return False
 

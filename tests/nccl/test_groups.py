@@ -127,6 +127,7 @@ def test_a_group_that_cannot_connect_harms_no_other_and_leaves_nothing(device):
     assert works(group, device)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="torch's debugging wrapper cannot split")
 def test_a_mesh_splits_while_torch_debugs(device):
     dist.set_debug_level(dist.DebugLevel.DETAIL)
     init(device, max_ctas=4)
@@ -244,6 +245,21 @@ def test_destroy_lets_calls_finish_and_later_ones_are_refused(device, rank):
         group.allreduce([tensor])
 
 
+@pytest.mark.ranks(*jobs.nccl(2), backend=None)
+def test_at_exit_calls_get_a_while_to_finish_and_no_more(device, rank, monkeypatch):
+    log, _ = Log(), init(device)
+    be_late(rank)
+    dist.all_reduce(tensor := full(1, device), async_op=True)
+    if rank == 0:
+        monkeypatch.setattr(torch_pgx.ProcessGroupNCCLX, "_EXIT_GRACE", timedelta(seconds=2))
+        dist.all_reduce(full(1, device), async_op=True)
+        _lifecycle._close_open_groups()
+        assert log.communicators()[0].end == "Abort"
+    meet()
+    assert only(tensor) == 2
+    dist.distributed_c10d._abort_process_group()
+
+
 @either_mode
 def test_abort_ends_calls_that_could_never_finish(device, rank, blocking):
     log, group = Log(), init(device, blocking=blocking)
@@ -289,7 +305,7 @@ def test_an_aborted_call_that_has_not_left_its_stream_keeps_its_tensor(device):
     assert works(group, device)
     with gpu().graph(graph := gpu().CUDAGraph()):  # so that the abort cannot finish
         dist.all_reduce(tensor, group=group)
-    stall(1.5)
+    stall(2.5)
     dist.all_reduce(tensor, group=group, async_op=True)
     address = tensor.data_ptr()
     del tensor
@@ -302,7 +318,10 @@ def test_an_aborted_call_that_has_not_left_its_stream_keeps_its_tensor(device):
 @needs_doubles
 def test_destroyed_groups_leave_no_thread_or_descriptor(device):
     def census():
-        names = [path.read_text() for path in Path("/proc/self/task").glob("*/comm")]
+        names = []
+        for task in os.listdir("/proc/self/task"):
+            with contextlib.suppress(OSError):  # it has just ended
+                names.append(Path("/proc/self/task", task, "comm").read_text())
         return len(names) - names.count("sim-stream\n"), len(os.listdir("/proc/self/fd"))
 
     init(device)
@@ -313,5 +332,7 @@ def test_destroyed_groups_leave_no_thread_or_descriptor(device):
         for name in ("all_reduce", "send_and_recv"):
             Case(group, device, async_op=True).start(name).verify()
         dist.destroy_process_group(group)
-    time.sleep(0.1)  # a thread that has finished takes a moment to go
-    assert all(now <= then for now, then in zip(census(), before, strict=True))
+    deadline = time.monotonic() + 30  # a thread that has finished takes a moment to go
+    while any(now > then for now, then in zip(census(), before, strict=True)):
+        assert time.monotonic() < deadline, (before, census())
+        time.sleep(0.05)

@@ -26,6 +26,11 @@ def impatient(device=None, seconds=0.1, **options):
     return group
 
 
+def verify_late(case):
+    gpu().synchronize()
+    case.verify()
+
+
 def last_words(rank, folder, dying, trouble):
     """What rank `dying` printed as it ended. The test goes on in the other."""
     if rank == dying:
@@ -115,10 +120,8 @@ def test_with_raise_a_timeout_aborts_and_the_next_wait_and_call_raise(device, ra
     meet()
     if rank == 0:
         jobs.backend_of(group)._set_default_timeout(timedelta(milliseconds=50))
-        case = Case(group, device, async_op=True, **form).start(name)
-        gpu().synchronize()
         with pytest.raises(dist.DistBackendError, match="timed out after 50 ms"):
-            case.verify()
+            verify_late(Case(group, device, async_op=True, **form).start(name))
         with pytest.raises(dist.DistBackendError, match=r"can no longer be used.*timed out"):
             dist.barrier(group)
     meet()
@@ -144,9 +147,10 @@ def test_a_call_that_ended_before_the_failure_stays_good(device, rank):
 @either_mode
 def test_with_raise_an_asynchronous_error_raises_with_nccls_message(device, rank, blocking):
     group = impatient(device, seconds=600, on_error="raise", blocking=blocking)
-    work = dist.all_reduce(full(1, device, 4 + rank), group=group, async_op=True)
+    tensor = full(1, device, 4 + rank)
+    # A non-blocking call may meet the error itself.
     with pytest.raises(dist.DistBackendError, match=r"all_reduce \(collective 2.*last message: \w"):
-        work.wait(timedelta(seconds=60))
+        dist.all_reduce(tensor, group=group, async_op=True).wait(timedelta(seconds=60))
 
 
 @pytest.mark.parametrize("name", ["all_reduce", "send_and_recv"])
