@@ -64,7 +64,7 @@ mpi: toolchain
 
 .venv/ready: requirements-dev.txt | toolchain
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --no-compile -r requirements-dev.txt
+	$(BIN)/python -m pip install -r requirements-dev.txt
 	echo "$(CURDIR)" > "$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')/torch_pgx.pth"
 	touch $@
 
