@@ -6,6 +6,7 @@ import sys
 import torch.distributed as dist
 
 from torch_pgx._launch import command as run
+from torch_pgx._tools import commands as tools
 from torch_pgx._tune import command as tune
 
 
@@ -14,6 +15,7 @@ def main() -> None:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     run.describe(commands.add_parser("run", help="start a torchrun script on this host"))
     tune.describe(commands.add_parser("tune", help="find the best NCCL options for these GPUs"))
+    tools.describe(commands)
     arguments = parser.parse_args()
     try:
         arguments.action(arguments)

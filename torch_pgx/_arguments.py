@@ -2,6 +2,11 @@
 
 import argparse
 import re
+import sys
+
+
+class UsageError(ValueError):
+    """A command was given something that it cannot use. The text says what to change."""
 
 
 def positive(text: str) -> int:
@@ -15,3 +20,25 @@ def byte_count(text: str) -> int:
     if found is None:
         raise argparse.ArgumentTypeError(f"expected a size such as 512, 64K or 16MiB, not {text!r}")
     return int(found[1]) << 10 * " kmg".index(found[2] or " ")
+
+
+def natural(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"expected a whole number from 0 up, not {text!r}")
+    return int(text)
+
+
+def positives(text: str) -> list[int]:
+    return [positive(word.strip()) for word in text.split(",")]
+
+
+def rank_ranges(text: str) -> list[range]:
+    if text in ("all", "none"):
+        return [range(sys.maxsize)] * (text == "all")
+    found = [re.fullmatch(r" *(\d+)(?:-(\d+))? *", word) for word in text.split(",")]
+    ranges = [range(int(each[1]), int(each[2] or each[1]) + 1) for each in found if each]
+    if len(ranges) < len(found) or not all(ranges):
+        raise argparse.ArgumentTypeError(
+            f"expected ranks such as 0,8-15, all or none, not {text!r}"
+        )
+    return ranges

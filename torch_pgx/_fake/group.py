@@ -7,15 +7,16 @@ from torch_pgx import _extension
 from torch_pgx._lifecycle import Managed, Membership
 
 if TYPE_CHECKING:
+    from torch_pgx._fake import _native as native
     from torch_pgx._fake._native import FakeStore as FakeStore
     from torch_pgx._fake._native import Group
 else:
-    _native = _extension.load(
+    native = _extension.load(
         "fake",
         if_absent="torch-pgx has not been built. Install a C++ compiler",
         if_broken="It needs the torch that it was built with. Install that torch, or",
     )
-    FakeStore, Group = _native.FakeStore, _native.Group
+    FakeStore, Group = native.FakeStore, native.Group
 
 
 class ProcessGroupFake(Managed, Group):

@@ -10,7 +10,9 @@ from typing import Any
 import torch
 
 from torch_pgx._arguments import byte_count, positive
+from torch_pgx._documents import require_writable
 from torch_pgx._nccl import library
+from torch_pgx._script import relaunch
 
 _OPERATIONS = ["all_reduce", "all_gather", "reduce_scatter", "broadcast", "reduce", "all_to_all"]
 _SIZES = "64K 1M 16M 128M"
@@ -88,13 +90,11 @@ def _candidates(axes: list[tuple[str, list[Any]]]) -> list[dict[str, Any]]:
 def _run(arguments: argparse.Namespace) -> None:
     try:
         candidates = _candidates(arguments.sweep)
+        if os.environ.get("RANK", "0") == "0":
+            require_writable(arguments.output)
     except (TypeError, ValueError) as error:
         sys.exit(f"torch_pgx tune: {str(error).removeprefix('pgx_nccl: ')}")
     library.require_device_type()
-    output = arguments.output.absolute()
-    writable = os.access(output.parent, os.W_OK) and output.parent.is_dir() and not output.is_dir()
-    if os.environ.get("RANK", "0") == "0" and not writable:
-        sys.exit(f"torch_pgx tune: cannot write {output}. Name a file in a folder that exists.")
     gpus = torch.accelerator.device_count()
     launched = "RANK" in os.environ
     ranks = int(os.environ["WORLD_SIZE"]) if launched else arguments.nproc or gpus
@@ -107,7 +107,4 @@ def _run(arguments: argparse.Namespace) -> None:
         return
     if ranks > gpus:
         sys.exit(f"torch_pgx tune: {ranks} ranks need a GPU each, and this host has {gpus}.")
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
-    torchrun += ["--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
-    # After the dashes, or torchrun would take -n for an abbreviation of its own.
-    os.execv(sys.executable, [*torchrun, "-m", "--", "torch_pgx", *sys.argv[1:]])
+    relaunch(ranks)

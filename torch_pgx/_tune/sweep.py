@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from torch_pgx._collectives import collective
 from torch_pgx._nccl import library, profile
 from torch_pgx._nccl.config import spell
 from torch_pgx._nccl.fields import version_text
@@ -24,23 +25,6 @@ _TURN_SECONDS = 0.02
 _DTYPE = torch.bfloat16
 
 Step = Callable[[], object]
-
-
-def collective(operation: str, whole: torch.Tensor, spare: torch.Tensor) -> Callable[..., Any]:
-    """A call of that size, which takes `group` and `async_op`. `spare` is as large as `whole`."""
-    part = spare[: len(whole) // dist.get_world_size()]
-    # torch 2.13 renamed these.
-    gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-    scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
-    calls: dict[str, Callable[..., Any]] = {
-        "all_reduce": partial(dist.all_reduce, whole),
-        "all_gather": partial(gather, whole, part),
-        "reduce_scatter": partial(scatter, part, whole),
-        "broadcast": partial(dist.broadcast, whole, 0),
-        "reduce": partial(dist.reduce, whole, 0),
-        "all_to_all": partial(dist.all_to_all_single, whole, spare[: len(whole)]),
-    }
-    return calls[operation]
 
 
 def seconds(step: Step, repeats: int, device: torch.device) -> float:

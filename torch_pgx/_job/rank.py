@@ -1,0 +1,170 @@
+"""The process of one rank: it runs the script, and tells the conductor what that calls."""
+
+import atexit
+import contextlib
+import itertools
+import os
+import queue
+import signal
+import sys
+import threading
+from multiprocessing.connection import Connection
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch.distributed.checkpoint import default_planner
+
+from torch_pgx._alone import fake_tensors, gpu
+from torch_pgx._alone.groups import Groups
+from torch_pgx._job import steering
+from torch_pgx._job.events import Answer, Ended, Job, Posted, Stepped, Waited
+from torch_pgx._job.steps import Steps
+from torch_pgx._patch import wrap
+from torch_pgx._script import describe_failure, seed_everything, torchrun_environment
+from torch_pgx._watch import origin, tap
+from torch_pgx._watch.memory import Memory
+from torch_pgx._watch.operations import ANY, Operation
+
+_META = (
+    "The script communicates meta or fake tensors of its own. Their memory is not counted, and "
+    "their functional collectives are not seen. Use --fake-tensors in their place."
+)
+
+
+def prepare(job: Job) -> Groups:
+    """What all ranks share, done once before they are forked."""
+    # Compiled code would make the same calls, after minutes on each rank.
+    torch.compiler.set_stance("force_eager")
+    torch.jit._state.disable()
+    if job.device == "cuda":
+        gpu.stand_in()
+    if len(job.sample) < job.world_size:
+        wrap(default_planner, "_validate_global_plan", _accept_gaps)
+    return Groups()
+
+
+def _accept_gaps(original: Any, *arguments: Any) -> object:
+    """Ranks that copy others leave gaps in a checkpoint. Older versions answer with a bool."""
+    return [] if isinstance(original(*arguments), list) else True
+
+
+class Rank:
+    def __init__(self, job: Job, rank: int, groups: Groups, connection: Connection) -> None:
+        self._job, self._groups, self._connection = job, groups, connection
+        self._process = os.getpid()
+        self._lock = threading.RLock()
+        self._numbers = itertools.count()
+        self._answers: dict[int, queue.SimpleQueue[Answer]] = {}
+        self._notes: set[str] = set()
+        os.environ.update(torchrun_environment(rank, job.world_size, job.ranks_per_host))
+        # Unseeded ranks draw different numbers, as real ones do, and the same in every run.
+        seed_everything(1_000_003 + rank)
+        self._memory = None
+        if rank == job.watched or job.fake_tensors:
+            self._memory = Memory(fake_tensors.LARGE if job.fake_tensors else None)
+        self._steps = Steps(self._on_step)
+        groups.become(rank, job.world_size, self._tell)
+        tap.install(self._observe)
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def run(self) -> NoReturn:
+        try:
+            with fake_tensors.FakeTensors() if self._job.fake_tensors else contextlib.nullcontext():
+                self._job.script.run_to_end()
+                atexit._run_exitfuncs()
+        except BaseException as error:
+            self._end(Ended("crashed", describe_failure(error)))
+        self._end(Ended("finished"))
+
+    def _end(self, ended: Ended) -> NoReturn:
+        if self._memory is not None:
+            ended = ended._replace(peaks=self._memory.peaks())
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(Exception):
+                stream.flush()
+        with self._lock:
+            self._tell(ended._replace(notes=tuple(self._notes)))
+            os._exit(0)
+
+    def _tell(self, event: object) -> None:
+        if os.getpid() == self._process:
+            with self._lock:
+                self._connection.send(event)
+
+    def _listen(self) -> None:
+        with contextlib.suppress(EOFError, OSError):
+            while True:
+                answer = self._connection.recv()
+                self._answers.pop(answer.number).put(answer)
+        os.killpg(0, signal.SIGKILL)  # the conductor is gone
+
+    def _on_step(self, steps: int) -> None:
+        self._tell(Stepped(steps))
+        if steps == self._job.steps:
+            self._end(Ended("stopped"))
+
+    def _observe(
+        self, group: dist.ProcessGroup, operations: list[Operation], launch: tap.Launch
+    ) -> tap.Settle:
+        where, size = origin.here(), group.size()
+        payloads = [steering.payload_of(each, size, bool(where.objects)) for each in operations]
+        launch()
+        settles = [
+            self._post(group, operation, where, payload)
+            for operation, payload in zip(operations, payloads, strict=True)
+        ]
+        return tap.joined(settles)
+
+    def _post(
+        self,
+        group: dist.ProcessGroup,
+        operation: Operation,
+        where: origin.Origin,
+        payload: list[bytes] | None,
+    ) -> tap.Settle:
+        call, tensors, size = operation.call, operation.inputs + operation.outputs, group.size()
+        if any(each.is_meta for each in tensors):
+            self._notes.add(_META)
+        memory = self._memory.communicated(tensors) if self._memory else 0
+        receives = bool(operation.outputs) and (call.kind != "reduce" or call.root == group.rank())
+        # Files pass between ranks at a barrier, and a script may act on a message's source.
+        needs_answer = (
+            call.kind == "barrier" or call.root == ANY or (receives and payload is not None)
+        )
+        number, name, step = next(self._numbers), self._groups.of(group).name, self._steps.done
+        thread = threading.get_ident()
+        self._tell(Posted(number, thread, name, call, where, step, memory, payload, needs_answer))
+        # The handle may outlive the call, and must hold no tensor that a real one would not.
+        pending = [operation if needs_answer and payload is not None else None]
+        lock, source = threading.Lock(), None
+
+        def settle(how: str) -> int | None:
+            nonlocal source
+            if how == "future" and not needs_answer and torch._C._current_graph_task_id() != -1:
+                # Nobody sees a wait for a future. DDP's are at the end of the backward pass.
+                torch.autograd.Variable._execution_engine.queue_callback(lambda: settle("wait"))
+            with lock:
+                if pending and (needs_answer or how == "wait"):
+                    parts = self._wait(number, needs_answer)
+                    source = min(parts) if parts and call.root == ANY else None
+                    if (steered := pending.pop()) is not None:
+                        self._deliver(steered, size, parts, where)
+            return source
+
+        return settle
+
+    def _wait(self, number: int, needs_answer: bool) -> dict[int, bytes]:
+        if needs_answer:
+            answers = self._answers[number] = queue.SimpleQueue()
+        self._tell(Waited(number, threading.get_ident(), needs_answer))
+        return answers.get().parts if needs_answer else {}
+
+    def _deliver(
+        self, operation: Operation, size: int, parts: dict[int, bytes], where: origin.Origin
+    ) -> None:
+        if where.objects and not parts:
+            place = f"{origin.shorten(where.file)}:{where.line}"
+            why = f"{where.objects} at {place} needs an object from a rank that is not running."
+            self._end(Ended("lost", f"{why} Add that rank to those that run."))
+        steering.deliver(operation, size, parts)

@@ -1,0 +1,1 @@
+"""The commands plan, links, check, record and replay."""

@@ -1,0 +1,142 @@
+"""The arguments of the tools. A tool is imported only when it runs."""
+
+import argparse
+import importlib
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from torch_pgx._arguments import UsageError, byte_count, natural, positive, positives, rank_ranges
+from torch_pgx._script import Script
+
+UNUSABLE = 2  # as argparse exits
+
+
+def describe(commands: Any) -> None:
+    def command(name: str, purpose: str) -> argparse.ArgumentParser:
+        parser: argparse.ArgumentParser = commands.add_parser(
+            name,
+            help=purpose,
+            description=f"{purpose[0].upper()}{purpose[1:]}.",
+            allow_abbrev=False,
+        )
+        parser.add_argument("--json", action="store_true", help="print the report as JSON")
+        parser.set_defaults(action=_run, tool=name)
+        return parser
+
+    plan = command("plan", "find the memory and the traffic of one rank of a job of any size")
+    add = plan.add_argument
+    add("--world-size", type=positives, metavar="N[,N...]", help="several make a sweep")
+    add("--rank", type=natural, default=0, help="default: %(default)s")
+    add(
+        "--peers",
+        type=rank_ranges,
+        default=[range(1)],
+        metavar="RANKS",
+        help="ranks that run beside it, such as 0,8-15, all or none (default: 0)",
+    )
+    add("--links", type=Path, metavar="FILE", help="a link model, for the communication time")
+    add("--trace", type=Path, metavar="FILE", help="write every call here, for Perfetto")
+    add("--from-trace", type=Path, metavar="FILE", help="report on a trace, and run no script")
+    add("--plot", type=Path, metavar="FILE", help="draw memory and traffic by world size")
+    _add_job(plan)
+    _add_script(plan, required=False)
+
+    links = command("links", "measure a link model for plan, on the hosts of this job")
+    add = links.add_argument
+    add("-o", "--output", type=Path, default=Path("links.json"), help="default: %(default)s")
+    add("--backend", default="pgx_mpi", help="default: %(default)s")
+    add("--device", default="cpu", help="the type of device (default: %(default)s)")
+    add("--largest", type=byte_count, default=2**26, metavar="BYTES", help="default: 64M")
+    _add_nproc(links)
+
+    check = command("check", "find out whether a job would hang, without running it together")
+    add = check.add_argument
+    add("--world-size", type=positive, required=True, metavar="N")
+    add("--ranks", type=rank_ranges, help="those to run, such as 0,8-15 or all (default: up to 64)")
+    _add_job(check)
+    _add_script(check)
+
+    record = command("record", "record what one rank of a real job receives")
+    add = record.add_argument
+    add("--rank", type=natural, default=0, help="default: %(default)s")
+    add("-o", "--output", type=Path, metavar="FILE", help="default: rankN.pgx")
+    _add_nproc(record)
+    _add_script(record)
+
+    replay = command("replay", "run a recorded rank again, alone")
+    add = replay.add_argument
+    add("--ignore-values", action="store_true", help="go on if the rank sends other values")
+    add("--pdb", action="store_true", help="open the debugger where the script fails or differs")
+    _add_writes(replay)
+    add("recording", type=Path)
+    _add_script(replay, required=False)
+
+
+def _add_job(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--ranks-per-host", type=positive, default=8, metavar="N", help="default: %(default)s")
+    add("--steps", type=positive, metavar="N", help="stop after that many optimizer steps")
+    add("--fake-tensors", action="store_true", help="give large tensors no memory and no values")
+    add(
+        "--device",
+        choices=["cuda", "cpu"],
+        default="cuda",
+        help="what the script finds; the CPU stands in for cuda (default: %(default)s)",
+    )
+    add(
+        "--timeout",
+        type=positive,
+        default=600,
+        metavar="SECONDS",
+        help="give up when no rank makes a call for so long (default: %(default)s)",
+    )
+    _add_writes(parser)
+
+
+def _add_writes(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--allow-writes", action="store_true", help="let the script change real files")
+    add("--scratch", type=Path, metavar="FOLDER", help="keep what the script writes, in there")
+
+
+def _add_nproc(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "-n", "--nproc", type=positive, help="start that many ranks here, in place of a launcher"
+    )
+
+
+def _add_script(parser: argparse.ArgumentParser, required: bool = True) -> None:
+    add = parser.add_argument
+    add("-m", "--module", action="store_true", help="run a module, as python -m")
+    add("script", nargs=None if required else "?", help="written for torchrun")
+    add("arguments", nargs=argparse.REMAINDER, help="passed to the script")
+
+
+def script_of(arguments: argparse.Namespace) -> Script:
+    return Script([arguments.script, *arguments.arguments], arguments.module).checked()
+
+
+def _run(arguments: argparse.Namespace) -> None:
+    """A tool's `run` returns its report, that as text, and an exit status. Or else None."""
+    if arguments.tool in ("plan", "check"):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    # In the ranks of a job that is yet to be started, this happens again.
+    output = sys.stdout
+    if arguments.json and not (vars(arguments).get("nproc") and "RANK" not in os.environ):
+        output = os.fdopen(os.dup(1), "w")
+        os.dup2(2, 1)  # what the script prints must not spoil the report
+    try:
+        result = importlib.import_module(f"torch_pgx._tools.{arguments.tool}").run(arguments)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except (UsageError, OSError) as error:
+        result = {"error": str(error)}, "", UNUSABLE
+        print(f"torch_pgx {arguments.tool}: {error}", file=sys.stderr)
+    if result is not None:
+        report, text, status = result
+        if arguments.json or text:
+            print(json.dumps(report, indent=1) if arguments.json else text, file=output, flush=True)
+        sys.exit(status)

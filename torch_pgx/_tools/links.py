@@ -1,0 +1,117 @@
+"""links: measures a link model on a real job."""
+
+import argparse
+import os
+import statistics
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from torch_pgx._arguments import UsageError
+from torch_pgx._collectives import collective
+from torch_pgx._documents import require_writable
+from torch_pgx._progress import Progress
+from torch_pgx._script import relaunch
+from torch_pgx._tools import link_model, words
+
+_ROUNDS = 9
+# Training leaves the caches cold, which makes a small call several times as slow.
+_CACHE_BYTES = 2**25
+
+
+def run(arguments: argparse.Namespace) -> tuple[dict[str, Any], str, int] | None:
+    if os.environ.get("RANK", "0") == "0":
+        require_writable(arguments.output)
+    if int(os.environ.get("WORLD_SIZE") or arguments.nproc or 0) < 2:
+        raise UsageError("it needs two ranks or more. Give -n, or start it with torchrun.")
+    if arguments.device != "cpu" and not torch.accelerator.is_available():
+        raise UsageError(f"there is no device of the type {arguments.device}.")
+    if "RANK" not in os.environ:
+        relaunch(arguments.nproc)
+    device = torch.device("cpu")
+    if arguments.device != "cpu":
+        device = torch.device(arguments.device, int(os.environ["LOCAL_RANK"]))
+        torch.accelerator.set_device_index(device)
+    dist.init_process_group(arguments.backend)
+    speaks, size = dist.get_rank() == 0, dist.get_world_size()
+    local = int(os.environ.get("LOCAL_WORLD_SIZE", size))
+    hosts = [list(range(first, first + local)) for first in range(0, size, local)]
+    model: dict[str, Any] = {"about": {"backend": arguments.backend, "device": arguments.device}}
+    # All groups of a kind run at once, as in a job, and so share each host's links.
+    for name, groups in ("inside", hosts), ("between", list(map(list, zip(*hosts, strict=True)))):
+        if len(groups[0]) > 1:
+            group, _ = dist.new_subgroups_by_enumeration(groups)
+            progress = Progress(f"links, {name}") if speaks else None
+            model[name] = _measure(group, device, arguments.largest, progress)
+    dist.destroy_process_group()
+    if not speaks:
+        return None
+    link_model.FORMAT.write(arguments.output, model)
+    rows = [
+        (name, f"{model[name]['latency_us']:.1f} us", f"{model[name]['gb_per_s']:.2f} GB/s")
+        for name in ("inside", "between")
+        if name in model
+    ]
+    return model, f"{words.table(rows, '<>>')}\nWrote {arguments.output}.", 0
+
+
+def _measure(
+    group: dist.ProcessGroup, device: torch.device, largest: int, progress: Progress | None
+) -> dict[str, Any]:
+    ranks = group.size()
+    sizes = [max(largest >> shift, 1) for shift in range(0, largest.bit_length(), 2)]
+    counts = sorted({-(-size // 4 // ranks) * ranks for size in sizes})
+    kinds = list(dict.fromkeys(link_model.CURVES.values()))
+    cache = torch.zeros(_CACHE_BYTES * (device.type == "cpu"), dtype=torch.uint8)
+    times = torch.zeros(_ROUNDS, len(kinds), len(counts), dtype=torch.float64)
+    for turn in range(_ROUNDS):
+        for row, kind in enumerate(kinds):
+            for column, count in enumerate(counts):
+                call = _call(kind, count, group, device)
+                cache.add_(1)
+                times[turn, row, column] = _seconds(call, device)
+                if progress:
+                    progress.show(partial("round {} of {}".format, turn + 1, _ROUNDS))
+    dist.all_reduce(times := times.to(device), dist.ReduceOp.MAX)
+    if progress:
+        progress.close()
+    medians = (1e6 * times.cpu().median(0).values).tolist()
+    curves = {
+        kind: [[4 * count, round(time, 2)] for count, time in zip(counts, row, strict=True)]
+        for kind, row in zip(kinds, medians, strict=True)
+    }
+    size, slowest = curves["send"][-1]
+    return {
+        "latency_us": statistics.median(time for _, time in curves["send"][:3]),
+        "gb_per_s": round(size / slowest / 1e3, 6),
+        "measured": {"ranks": ranks, **curves},
+    }
+
+
+def _call(
+    kind: str, count: int, group: dist.ProcessGroup, device: torch.device
+) -> Callable[[], object]:
+    """On tensors as training has them: inputs just written, and outputs just allocated."""
+    filled, fresh = torch.ones(count, device=device), torch.empty(count, device=device)
+    if kind == "send":
+        if (peer := group.rank() ^ 1) == group.size():
+            return lambda: None
+        if group.rank() % 2:
+            return partial(dist.recv, fresh, group_src=peer, group=group)
+        return partial(dist.send, filled, group_dst=peer, group=group)
+    whole, spare = (fresh, filled) if kind in ("all_gather", "all_to_all") else (filled, fresh)
+    return collective(kind, whole, spare, group)
+
+
+def _seconds(call: Callable[[], object], device: torch.device) -> float:
+    settle = (lambda: None) if device.type == "cpu" else torch.accelerator.synchronize
+    dist.barrier()
+    settle()
+    start = time.perf_counter()
+    call()
+    settle()
+    return time.perf_counter() - start

@@ -1,0 +1,142 @@
+"""record: runs the script as a rank of a real job, and saves what one rank receives."""
+
+import argparse
+import contextlib
+import os
+import secrets
+import sys
+import threading
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from torch_pgx._arguments import UsageError
+from torch_pgx._documents import require_writable
+from torch_pgx._progress import Progress
+from torch_pgx._script import Script, describe_failure, relaunch, seed_everything
+from torch_pgx._tools import recorded, words
+from torch_pgx._tools.commands import script_of
+from torch_pgx._tools.recording import Writer
+from torch_pgx._watch import origin, tap
+from torch_pgx._watch.operations import ANY, MESSAGES, Operation
+
+
+def run(arguments: argparse.Namespace) -> tuple[dict[str, Any], str, int] | None:
+    script, rank = script_of(arguments), arguments.rank
+    path = (arguments.output or Path(f"rank{rank}.pgx")).absolute()
+    launched = "RANK" in os.environ
+    if not launched and not arguments.nproc:
+        raise UsageError("give -n, or start it with: torchrun ... -m torch_pgx record ...")
+    size = int(os.environ["WORLD_SIZE"]) if launched else arguments.nproc
+    if rank >= size:
+        raise UsageError(f"a world of {size} has ranks 0 to {size - 1}, not {rank}.")
+    if int(os.environ.get("RANK", rank)) == rank:
+        require_writable(path)
+    if not launched:
+        relaunch(size)
+    if int(os.environ["RANK"]) != rank:
+        if not _succeeds(script):
+            sys.exit(1)
+        return None
+
+    seed = secrets.randbits(63)
+    seed_everything(seed)
+    with contextlib.closing(Progress("record", rewrite=False)) as progress:
+        recorder = _Recorder(Writer(path), progress)
+        recorder.add(
+            {
+                "rank": rank,
+                "world_size": size,
+                "environment": {k: os.environ[k] for k in recorded.ENVIRONMENT if k in os.environ},
+                "argv": script.argv,
+                "seed": seed,
+                "threads": torch.get_num_threads(),
+                "torch": torch.__version__,
+            }
+        )
+        tap.install(recorder.observe)
+        finished = _succeeds(script)
+    if finished:
+        recorder.add({"end": True})
+    report = {
+        "recording": str(path),
+        "rank": rank,
+        "calls": recorder.calls,
+        "bytes": recorder.writer.size,
+        "complete": finished and not recorder.broken,
+    }
+    text = f"Recorded rank {rank} in {origin.shorten(str(path))}: {recorder.status()}."
+    return report, text, 0 if report["complete"] else 1
+
+
+def _succeeds(script: Script) -> bool:
+    try:
+        script.run_to_end()
+    except (Exception, SystemExit) as error:
+        print(describe_failure(error), file=sys.stderr)
+        return False
+    return True
+
+
+class _Recorder:
+    def __init__(self, writer: Writer, progress: Progress) -> None:
+        self.writer, self.calls, self.broken = writer, 0, False
+        self._progress = progress
+        self._groups = recorded.GroupKeys()
+        self._lock = threading.Lock()
+        self._unsettled: dict[int, tuple[str, dist.Work, tap.Settle]] = {}
+
+    def status(self) -> str:
+        return f"{words.count(self.calls, 'call')}, {words.size(self.writer.size)}"
+
+    def add(self, fields: dict[str, Any], pieces: list[memoryview] | None = None) -> None:
+        try:
+            if not self.broken:
+                self.writer.add(fields, pieces)
+        except OSError as error:  # a full disk must not end the job
+            self.broken = True
+            print(f"torch_pgx record: the recording ends here: {error}", file=sys.stderr)
+
+    def observe(
+        self, group: dist.ProcessGroup, operations: list[Operation], launch: tap.Launch
+    ) -> tap.Settle:
+        if self.broken or not recorded.is_real(operations):
+            launch()
+            return lambda _: None
+        where, key = origin.here(), self._groups.of(group)
+        sent = [recorded.sent_values(each, where.objects) for each in operations]
+        work = launch()
+        with self._lock:
+            number, self.calls = self.calls, self.calls + 1
+            forms = [each.call for each in operations]
+            place = f"{origin.shorten(where.file)}:{where.line}"
+            self.add({"call": number, "group": key, "forms": forms, "sent": sent, "at": place})
+        self._progress.show(self.status)
+        call, lock = operations[0].call, threading.Lock()
+        pending = [[tensor for each in operations for tensor in each.outputs]]
+
+        def settle(_: str) -> None:
+            with lock:
+                if not pending:
+                    return
+                fields: dict[str, Any] = {"result": number}
+                if call.root == ANY and work is not None:
+                    fields["source"] = work._source_rank()
+                outputs = pending.pop()
+                if any(each.is_sparse for each in outputs):
+                    fields["entries"] = [each._nnz() if each.is_sparse else 0 for each in outputs]
+                self.add(fields, recorded.pieces(outputs))
+                self._unsettled.pop(number, None)
+            self._settle_earlier(number, key)
+
+        if work is not None and call.kind not in MESSAGES:
+            self._unsettled[number] = key, work, settle
+        return settle
+
+    def _settle_earlier(self, number: int, key: str) -> None:
+        """A script may wait only for its last call on a group, and then use all the results."""
+        for earlier, (group, work, settle) in list(self._unsettled.items()):
+            if earlier < number and group == key and work.is_completed():
+                settle("poll")

@@ -1,0 +1,1 @@
+"""Watches a running script: its collectives, over any backend, and its tensors' memory."""

@@ -1,0 +1,62 @@
+"""Finds the line of the user's code that led to a call."""
+
+import functools
+import os
+import site
+import sys
+import sysconfig
+from types import FrameType
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+
+_C10D = dist.distributed_c10d.__file__
+_OURS = (os.path.dirname(torch.__file__), os.path.dirname(os.path.dirname(__file__)))
+_INSTALLED = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
+_OBJECT_CALLS = {
+    "all_gather_object",
+    "broadcast_object_list",
+    "gather_object",
+    "recv_object_list",
+    "scatter_object_list",
+    "send_object_list",
+}
+
+
+class Origin(NamedTuple):
+    file: str
+    line: int
+    objects: str  # the object collective that the call is a part of, if any
+    batched: bool
+
+
+@functools.cache
+def _distance(file: str) -> int:
+    """0 for the user's code, 1 for a library, and 2 for torch and this package."""
+    if file.startswith((*(folder + os.sep for folder in _OURS), "<")):
+        return 2
+    return 1 if file.startswith(tuple(folder + os.sep for folder in _INSTALLED)) else 0
+
+
+def is_users(file: str) -> bool:
+    return _distance(file) == 0
+
+
+def here() -> Origin:
+    frame: FrameType | None = sys._getframe(1)
+    best, file, line, objects, batched = 2, "<torch>", 0, "", False
+    while frame is not None and best > 0:
+        code = frame.f_code
+        if code.co_filename == _C10D:
+            objects = code.co_name if code.co_name in _OBJECT_CALLS else objects
+            batched = batched or code.co_name == "batch_isend_irecv"
+        elif (distance := _distance(code.co_filename)) < best:
+            best, file, line = distance, code.co_filename, frame.f_lineno
+        frame = frame.f_back
+    return Origin(file, line, objects, batched)
+
+
+def shorten(file: str) -> str:
+    """Relative to the current folder, if it lies there."""
+    return file.removeprefix(os.getcwd() + os.sep)
