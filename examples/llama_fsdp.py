@@ -47,7 +47,8 @@ class Block(nn.Module):
         )
         x = x + self.out(mixed.transpose(1, 2).flatten(2))
         gate, up = self.gate_and_up(self.mlp_norm(x)).chunk(2, -1)
-        return x.add(self.down(functional.silu(gate) * up))
+        change: Tensor = self.down(functional.silu(gate) * up)
+        return x + change
 
 
 class Llama(nn.Module):

@@ -121,7 +121,7 @@ def _result_if_skipped(func: Any, args: Any, kwargs: dict[str, Any]) -> _Result 
         return None
     places = {id(each): index for index, each in enumerate(inputs)}
     new = [each for each in outputs if id(each) not in places]
-    if any(torch._C._is_alias_of(made, given) for made in new for given in inputs):
+    if any(made.untyped_storage() is given.untyped_storage() for made in new for given in inputs):
         return None  # a view that does not say so
     if not any(map(_is_large, inputs + outputs)):
         return None

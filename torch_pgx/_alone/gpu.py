@@ -78,6 +78,7 @@ def _move_tensors() -> None:
     for name in ("new_empty", "new_full", "new_ones", "new_tensor", "new_zeros"):
         wrap(torch.Tensor, name, _make_on_cpu)
     wrap(torch.Tensor, "to", _first_on_cpu)
+    wrap(torch.nn.Module, "to", _first_on_cpu)
     wrap(_device.DeviceContext, "__init__", _first_on_cpu)
     replace(torch.Tensor, "cuda", lambda tensor, *_, **__: tensor.cpu())
     replace(torch.Tensor, "pin_memory", lambda tensor, *_, **__: tensor)

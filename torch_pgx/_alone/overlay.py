@@ -147,8 +147,13 @@ class Overlay:
             raise _fail(errno.ENOENT, old)
         if old == new:
             return
-        if stat.S_ISDIR(mode) and stat.S_ISDIR(_mode(self._locate(new))) and self.names(new):
-            raise _fail(errno.ENOTEMPTY, new)
+        if new.startswith(f"{old}/"):
+            raise _fail(errno.EINVAL, new)
+        if there := _mode(self._locate(new)):
+            if stat.S_ISDIR(mode) != stat.S_ISDIR(there):
+                raise _fail(errno.EISDIR if stat.S_ISDIR(there) else errno.ENOTDIR, new)
+            if stat.S_ISDIR(there) and self.names(new):
+                raise _fail(errno.ENOTEMPTY, new)
         posix.rename(self._copy_all(old), self.to_write(new, keep=False))
         self._hide(old)
         self._hide(new)

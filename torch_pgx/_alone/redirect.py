@@ -117,9 +117,10 @@ class _Redirection:
         to: Callable[[str], str] = self.overlay.to_read
         if flags & _WRITES:
             to = self.to_replace if flags & os.O_TRUNC else self.overlay.to_write
+        follow = not flags & os.O_NOFOLLOW
         if flags & os.O_CREAT and flags & os.O_EXCL:
-            to = self.overlay.to_create
-        return original(self.place(to, path, dir_fd, not flags & os.O_NOFOLLOW), flags, mode)
+            to, follow = self.overlay.to_create, False
+        return original(self.place(to, path, dir_fd, follow), flags, mode)
 
     def listdir(self, _: Any, path: Any = None) -> list[Any]:
         names = self.place(self.overlay.names, path := "." if path is None else path)
@@ -171,7 +172,7 @@ def install(overlay: Overlay) -> None:
 
     take(io, "open", this.open_file)
     replace(builtins, "open", io.open)
-    for name, around in {
+    calls: dict[str, Callable[..., Any]] = {
         **dict.fromkeys(["stat", "access", "chdir", "statvfs"], moving(read)),
         **dict.fromkeys(["getxattr", "listxattr"], moving(read)),
         **dict.fromkeys(["lstat", "readlink"], moving(read, follow=False)),
@@ -187,7 +188,8 @@ def install(overlay: Overlay) -> None:
         "listdir": this.listdir,
         "scandir": this.scandir,
         "getcwd": lambda original: overlay.path_of(original()),
-    }.items():
+    }
+    for name, around in calls.items():
         take(os, name, around)
 
     # These open files in C++, Rust or C.

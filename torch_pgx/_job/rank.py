@@ -143,7 +143,8 @@ class Rank:
             nonlocal source
             if how == "future" and not needs_answer and torch._C._current_graph_task_id() != -1:
                 # Nobody sees a wait for a future. DDP's are at the end of the backward pass.
-                torch.autograd.Variable._execution_engine.queue_callback(lambda: settle("wait"))
+                engine: Any = torch.autograd.Variable._execution_engine
+                engine.queue_callback(lambda: settle("wait"))
             with lock:
                 if pending and (needs_answer or how == "wait"):
                     parts = self._wait(number, needs_answer)

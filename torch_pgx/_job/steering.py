@@ -67,10 +67,10 @@ def deliver(operation: Operation, size: int, parts: dict[int, bytes]) -> None:
 def _reduce(rows: Tensor, reduction: str) -> Tensor:
     wide = rows
     if rows.is_complex():
-        wide = rows.cdouble()
+        wide = rows.to(torch.complex128)
     elif rows.dtype != torch.bool:
         wide = rows.double() if rows.is_floating_point() else rows.long()
-    total = functools.reduce(_COMBINE[reduction], wide)
+    total: Tensor = functools.reduce(_COMBINE[reduction], wide)
     if reduction == "AVG":
         rounding = "trunc" if wide.dtype == torch.long else None
         total = total.div(len(rows), rounding_mode=rounding)

@@ -44,7 +44,9 @@ def run(arguments: argparse.Namespace) -> tuple[dict[str, Any], str, int]:
         traces.append(_trace_of(job, outcome))
     reports = []
     for each in traces:
-        seconds = links and [links.seconds(e.kind, e.bytes, e.ranks, e.hosts) for e in each.events]
+        seconds = None
+        if links:
+            seconds = [links.seconds(e.kind, e.bytes, e.ranks, e.hosts) for e in each.events]
         reports.append(plan_report.summarize(each, seconds))
         if arguments.trace:
             trace.write(_for_size(arguments.trace, each.world_size, len(traces)), each, seconds)

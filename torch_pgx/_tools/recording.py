@@ -79,18 +79,17 @@ class Reader:
         return UsageError(f"cannot load the recording {self.path}: {cause}")
 
     def damage(self, offset: int) -> UsageError:
-        return self.refusal(f"it is damaged at byte {offset:,}. Record again, or copy it again.")
+        return self.refusal(
+            f"it is damaged at byte {offset}. A copy that is cut there replays what comes before."
+        )
 
     def frames(self) -> Iterator[Frame]:
         """Up to the last whole one."""
         offset = len(_MAGIC) + _WORD.size
         while len(head := os.pread(self._file, _HEAD, offset)) == _HEAD:
             text_length, text_sum, length, data_sum = _FRAME.unpack_from(head)
-            if zlib.crc32(head[: _FRAME.size]) != _WORD.unpack_from(head, _FRAME.size)[0]:
-                if any(head) or any(os.pread(self._file, _HEAD, self.size - _HEAD)):
-                    raise self.damage(offset)
-                return  # a host that loses power can leave zeros at the end
-            if text_length > _MOST_TEXT:
+            intact = zlib.crc32(head[: _FRAME.size]) == _WORD.unpack_from(head, _FRAME.size)[0]
+            if not intact or text_length > _MOST_TEXT:
                 raise self.damage(offset)
             if (start := offset + _HEAD + text_length) + length > self.size:
                 return

@@ -126,7 +126,9 @@ class _Player:
     def _index(self, frame: Frame, waiting: dict[int, _Recorded]) -> None:
         fields = frame.fields
         if "call" in fields:
-            forms = [[tuple(v) if type(v) is list else v for v in form] for form in fields["forms"]]
+            forms: list[list[Any]] = [
+                [tuple(v) if type(v) is list else v for v in form] for form in fields["forms"]
+            ]
             calls = [Call(*form) for form in forms]
             entry = _Recorded(int(fields["call"]), calls, list(fields["sent"]), str(fields["at"]))
             self._queues[fields["group"]].append(waiting.setdefault(entry.number, entry))

@@ -96,9 +96,8 @@ def _typed(value: Any, wanted: Any, name: str) -> Any:
     if wanted is Any:
         return value
     is_class = dataclasses.is_dataclass(outer)
-    if type(value) is not (dict if is_class else outer) or (
-        outer is int and not 0 <= value < 2**63
-    ):
+    in_range = type(value) is not int or 0 <= value < 2**63
+    if not (in_range and type(value).__name__ == ("dict" if is_class else outer.__name__)):
         raise ValueError(f'it is damaged: "{name}" is {value!r:.40}.')
     if is_class:
         return outer(

@@ -15,7 +15,7 @@ IN_PLACE = ("all_reduce", "broadcast", "reduce")
 SCATTERING = ("scatter", "reduce_scatter", "all_to_all")
 GATHERING = ("gather", "all_gather", "all_to_all")
 
-_REDUCTIONS = {int(op): name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
+_REDUCTIONS = {op.value: name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
 
 
 class Call(NamedTuple):
@@ -83,7 +83,8 @@ def describe(operator: str, group: dist.ProcessGroup, given: dict[str, Any]) -> 
         sent = _counts(inputs, kind in SCATTERING, size, given.get("input_split_sizes"))
         received = _counts(outputs, kind in GATHERING, size, given.get("output_split_sizes"))
         whole = outputs if kind in SCATTERING else inputs or outputs
-        dtype, shape, total = "", (), 0
+        shape: tuple[int, ...] = ()
+        dtype, total = "", 0
         if whole:
             dtype = "sparse " * whole[0].is_sparse + str(whole[0].dtype).removeprefix("torch.")
             shape = () if kind == "all_to_all" else tuple(whole[0].shape)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 @contextlib.contextmanager
 def unseen() -> Iterator[None]:
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():  # type: ignore[attr-defined]
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         yield
 
 

@@ -22,7 +22,7 @@ Settle = Callable[[str], int | None]
 Launch = Callable[[], dist.Work | None]
 Observer = Callable[[dist.ProcessGroup, list[Operation], Launch], Settle]
 
-_BELOW = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)  # type: ignore[attr-defined]
+_BELOW = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 _libraries: list[torch.library.Library] = []  # kernels end with their library
 
 

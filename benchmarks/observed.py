@@ -1,0 +1,59 @@
+"""One rank of a real job under an instrument: python -m benchmarks.observed WHAT FOLDER SCRIPT ..."""
+
+import itertools
+import json
+import os
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.profiler import ProfilerActivity, profile
+
+from torch_pgx._script import Script
+from torch_pgx._watch import origin, tap
+from torch_pgx._watch.operations import MESSAGES, Operation
+
+
+def memory(script: Script) -> int:
+    """The peak by torch's profiler, which shares no code with the meter of `plan`."""
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        script.run_to_end()
+    events: Any = profiler.profiler
+    changes = [each for each in events.kineto_results.events() if each.name() == "[memory]"]
+    changes.sort(key=lambda each: each.start_ns())
+    return int(max(itertools.accumulate(each.nbytes() for each in changes)))
+
+
+def calls(script: Script) -> list[dict[str, Any]]:
+    """Each call. A collective is timed alone, from a barrier to its end."""
+    seen: list[dict[str, Any]] = []
+
+    def observe(
+        group: dist.ProcessGroup, operations: list[Operation], launch: tap.Launch
+    ) -> tap.Settle:
+        where, timed = origin.here(), operations[0].call.kind not in MESSAGES
+        backend: Any = group._get_backend(torch.device("cpu"))
+        if timed:
+            backend.barrier(dist.BarrierOptions()).wait()  # below the tap
+        start = time.perf_counter()
+        if (work := launch()) is not None and timed:
+            work.wait()
+        seconds = (time.perf_counter() - start) / len(operations) if timed else None
+        members = dist.get_process_group_ranks(group)
+        for each in operations:
+            text = each.call.spell(members.__getitem__)
+            seen.append({"call": text, "line": where.line, "seconds": seconds})
+        return lambda _: None
+
+    tap.install(observe)
+    script.run_to_end()
+    return seen
+
+
+if __name__ == "__main__":
+    what, folder, *argv = sys.argv[1:]
+    result = {"memory": memory, "calls": calls}[what](Script(argv, is_module=False))
+    Path(folder, f"{what}-{os.environ['RANK']}.json").write_text(json.dumps(result))
