@@ -1,7 +1,8 @@
-"""One rank of a real job under an instrument: python -m benchmarks.observed WHAT FOLDER SCRIPT ..."""
+"""A real rank under an instrument: python -m benchmarks.observed WHAT FOLDER SCRIPT ..."""
 
 import itertools
 import json
+import mmap
 import os
 import sys
 import time
@@ -32,10 +33,16 @@ def calls(script: Script) -> list[dict[str, Any]]:
     seen: list[dict[str, Any]] = []
 
     def observe(
-        group: dist.ProcessGroup, operations: list[Operation], launch: tap.Launch
+        group: dist.ProcessGroup,
+        operations: list[Operation],
+        where: origin.Origin,
+        launch: tap.Launch,
     ) -> tap.Settle:
-        where, timed = origin.here(), operations[0].call.kind not in MESSAGES
+        timed = operations[0].call.kind not in MESSAGES
         backend: Any = group._get_backend(torch.device("cpu"))
+        for tensor in (tensor for each in operations for tensor in each.outputs if timed):
+            # A page's first use is the allocator's cost, and comes or not as malloc pleases.
+            tensor.data.view(-1)[:: mmap.PAGESIZE // tensor.itemsize].mul_(1)
         if timed:
             backend.barrier(dist.BarrierOptions()).wait()  # below the tap
         start = time.perf_counter()

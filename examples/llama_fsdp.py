@@ -47,8 +47,8 @@ class Block(nn.Module):
         )
         x = x + self.out(mixed.transpose(1, 2).flatten(2))
         gate, up = self.gate_and_up(self.mlp_norm(x)).chunk(2, -1)
-        change: Tensor = self.down(functional.silu(gate) * up)
-        return x + change
+        result: Tensor = x + self.down(functional.silu(gate) * up)
+        return result
 
 
 class Llama(nn.Module):

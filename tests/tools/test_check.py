@@ -264,7 +264,8 @@ CORRECT = {
         dist.destroy_process_group()
         dist.init_process_group("nccl", device_id=torch.device("cuda", rank))
         assert dist.get_backend() == "nccl"
-        dist.all_reduce(total := torch.tensor(rank), group=dist.split_group(split_ranks=[[0, 3], [1, 2]]))
+        half = dist.split_group(split_ranks=[[0, 3], [1, 2]])
+        dist.all_reduce(total := torch.tensor(rank), group=half)
         sys.exit(int(total) - 3)
         """,
         "gloo",

@@ -1,5 +1,6 @@
 """plan's memory, traffic and time, and its stand-ins for a GPU and for large tensors."""
 
+import itertools
 import json
 
 import pytest
@@ -165,7 +166,8 @@ def test_common_uses_of_cuda_work_without_a_gpu(plan, script):
             model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.BatchNorm1d(8))
         model = torch.nn.parallel.DistributedDataParallel(model.cuda().to(local), [local], local)
         model = torch.compile(model)
-        optimizer, scaler = torch.optim.AdamW(model.parameters(), fused=True), torch.amp.GradScaler()
+        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+        scaler = torch.amp.GradScaler()
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         start.record()
         for batch in torch.utils.data.DataLoader(torch.ones(8, 8), 4, pin_memory=True):
@@ -233,7 +235,7 @@ def test_a_trace_has_chromes_form_and_gives_the_same_report(plan, links, tmp_pat
     events = json.loads(trace.read_text())["traceEvents"]
     slices = [each for each in events if each["ph"] == "X"]
     assert len(slices) == report["total"]["calls"] > 0
-    assert all(a["ts"] + a["dur"] < b["ts"] for a, b in zip(slices, slices[1:], strict=False))
+    assert all(a["ts"] + a["dur"] < b["ts"] for a, b in itertools.pairwise(slices))
     assert sum(each["dur"] for each in slices) == pytest.approx(
         1e6 * report["total"]["seconds"], 0.01
     )

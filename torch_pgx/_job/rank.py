@@ -105,9 +105,13 @@ class Rank:
             self._end(Ended("stopped"))
 
     def _observe(
-        self, group: dist.ProcessGroup, operations: list[Operation], launch: tap.Launch
+        self,
+        group: dist.ProcessGroup,
+        operations: list[Operation],
+        where: origin.Origin,
+        launch: tap.Launch,
     ) -> tap.Settle:
-        where, size = origin.here(), group.size()
+        size = group.size()
         payloads = [steering.payload_of(each, size, bool(where.objects)) for each in operations]
         launch()
         settles = [

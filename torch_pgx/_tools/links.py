@@ -67,11 +67,12 @@ def _measure(
     counts = sorted({-(-size // 4 // ranks) * ranks for size in sizes})
     kinds = list(dict.fromkeys(link_model.CURVES.values()))
     cache = torch.zeros(_CACHE_BYTES * (device.type == "cpu"), dtype=torch.uint8)
+    whole, spare = torch.zeros(2, counts[-1], device=device)
     times = torch.zeros(_ROUNDS, len(kinds), len(counts), dtype=torch.float64)
     for turn in range(_ROUNDS):
         for row, kind in enumerate(kinds):
             for column, count in enumerate(counts):
-                call = _call(kind, count, group, device)
+                call = _call(kind, whole[:count], spare, group)
                 cache.add_(1)
                 times[turn, row, column] = _seconds(call, device)
                 if progress:
@@ -93,18 +94,15 @@ def _measure(
 
 
 def _call(
-    kind: str, count: int, group: dist.ProcessGroup, device: torch.device
+    kind: str, whole: torch.Tensor, spare: torch.Tensor, group: dist.ProcessGroup
 ) -> Callable[[], object]:
-    """On tensors as training has them: inputs just written, and outputs just allocated."""
-    filled, fresh = torch.ones(count, device=device), torch.empty(count, device=device)
-    if kind == "send":
-        if (peer := group.rank() ^ 1) == group.size():
-            return lambda: None
-        if group.rank() % 2:
-            return partial(dist.recv, fresh, group_src=peer, group=group)
-        return partial(dist.send, filled, group_dst=peer, group=group)
-    whole, spare = (fresh, filled) if kind in ("all_gather", "all_to_all") else (filled, fresh)
-    return collective(kind, whole, spare, group)
+    if kind != "send":
+        return collective(kind, whole, spare, group)
+    if (peer := group.rank() ^ 1) == group.size():
+        return lambda: None
+    if group.rank() % 2:
+        return partial(dist.recv, whole, group_src=peer, group=group)
+    return partial(dist.send, whole, group_dst=peer, group=group)
 
 
 def _seconds(call: Callable[[], object], device: torch.device) -> float:

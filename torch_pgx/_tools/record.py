@@ -100,12 +100,16 @@ class _Recorder:
             print(f"torch_pgx record: the recording ends here: {error}", file=sys.stderr)
 
     def observe(
-        self, group: dist.ProcessGroup, operations: list[Operation], launch: tap.Launch
+        self,
+        group: dist.ProcessGroup,
+        operations: list[Operation],
+        where: origin.Origin,
+        launch: tap.Launch,
     ) -> tap.Settle:
         if self.broken or not recorded.is_real(operations):
             launch()
             return lambda _: None
-        where, key = origin.here(), self._groups.of(group)
+        key = self._groups.of(group)
         sent = [recorded.sent_values(each, where.objects) for each in operations]
         work = launch()
         with self._lock:

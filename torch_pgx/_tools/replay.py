@@ -155,14 +155,18 @@ class _Player:
         raise ReplayStopped(self.stop[1])
 
     def observe(
-        self, group: dist.ProcessGroup, operations: list[Operation], launch: tap.Launch
+        self,
+        group: dist.ProcessGroup,
+        operations: list[Operation],
+        where: origin.Origin,
+        launch: tap.Launch,
     ) -> tap.Settle:
         if self.stop:
             self._stop(*self.stop)
         if not recorded.is_real(operations):
             launch()
             return lambda _: None
-        where, calls = origin.here(), [each.call for each in operations]
+        calls = [each.call for each in operations]
         now = f"{_spell(calls)} at {origin.shorten(where.file)}:{where.line}"
         sent = [recorded.sent_values(each, where.objects) for each in operations]
         launch()

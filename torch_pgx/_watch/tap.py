@@ -14,13 +14,14 @@ import torch.distributed as dist
 
 from torch_pgx._fake.group import native
 from torch_pgx._patch import wrap
+from torch_pgx._watch import origin
 from torch_pgx._watch.operations import OPERATORS, Operation, describe
 
 # Runs before the caller can know that the results are there. csrc/fake/watched_work.h has the rest.
 Settle = Callable[[str], int | None]
 # Hands the call to the backend. An observer does so once.
 Launch = Callable[[], dist.Work | None]
-Observer = Callable[[dist.ProcessGroup, list[Operation], Launch], Settle]
+Observer = Callable[[dist.ProcessGroup, list[Operation], origin.Origin, Launch], Settle]
 
 _BELOW = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 _libraries: list[torch.library.Library] = []  # kernels end with their library
@@ -70,7 +71,7 @@ def _pass_on(
         work = None if boxed is None else dist.Work.unbox(boxed)
         return work
 
-    settle = observer(group, describe(name, group, given), launch)
+    settle = observer(group, describe(name, group, given), origin.here(), launch)
     if group in _blocks.open:
         _blocks.open[group].append(settle)
     elif work is None:
