@@ -115,7 +115,7 @@ def extensions() -> list[Extension]:
         )
         return built
 
-    found = [extension("fake", [], [])]
+    found = [extension("fake", [], []), extension("round_robin", [], [])]
     if mpi is None:
         print("torch-pgx: no MPI found (mpicc and mpi.h), so pgx_mpi is left out.", file=sys.stderr)
     else:

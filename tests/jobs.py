@@ -7,8 +7,9 @@ import torch
 import torch.distributed as dist
 
 import torch_pgx
-from tests import doubles
+from tests import doubles, network
 from torch_pgx._mpi.loader import native
+from torch_pgx._round_robin import options as round_robin
 from torch_pgx.testing import Job
 
 # Small enough that tensors of a few kilobytes cross every boundary of the algorithms.
@@ -48,6 +49,37 @@ def both(*sizes):
     return shm(*sizes) + mpi(*sizes)
 
 
+def _across(name, options, *counts, in_turn=False):
+    fields = {"prepare": network.prepare_rank, "_mpirun": network.Layout(counts, in_turn)}
+    return Job(sum(counts), options=options, launcher="mpirun", name=name, **fields)
+
+
+# Open MPI over TCP between network namespaces. Ranks 0 and 2 of the first share a host.
+HOSTS = [
+    _across("hosts2+2", None, 2, 2, in_turn=True),
+    _across("tinyhosts3+1", _TINY, 3, 1),
+    _across("tinyhosts1+1+1", _TINY, 1, 1, 1),
+]
+
+_RoundRobin = round_robin.Options
+_TURNS = _RoundRobin(["pgx_mpi"] * 2)
+_STRIPES = _RoundRobin(["pgx_mpi"] * 3, policy="stripes", weights=[3, 1, 2], stripe_from=256)
+_NCCL_STRIPES = _RoundRobin(["pgx_nccl"] * 2, policy="stripes", stripe_from=1024)
+
+
+def turns(*sizes):
+    return [Job(size, "pgx_round_robin", options=_TURNS, name="turns") for size in sizes]
+
+
+def stripes(*sizes):
+    return [Job(size, "pgx_round_robin", options=_STRIPES, name="stripes") for size in sizes]
+
+
+def nccl_stripes(*sizes, **fields):
+    fields.update(backend="pgx_round_robin", options=_NCCL_STRIPES)
+    return accelerated(*sizes, name="ncclstripes", **fields)
+
+
 def prepare_accelerator():
     log = os.path.join(os.environ["PGX_TEST_LOGS"], f"{os.getpid()}.log")
     os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_SUBSYS="ALL", NCCL_DEBUG_FILE=log)
@@ -82,11 +114,11 @@ def staged(*sizes):
 
 def on_host(*sizes):
     """Those with what NCCL lacks: tags, a receive from any rank, and calls in any order."""
-    return both(*sizes) + staged(*sizes)
+    return both(*sizes) + staged(*sizes) + stripes(*sizes)
 
 
 def every(*sizes):
-    return on_host(*sizes) + nccl(*sizes)
+    return on_host(*sizes) + nccl(*sizes) + nccl_stripes(*sizes)
 
 
 def reduces_float8():
@@ -94,10 +126,19 @@ def reduces_float8():
 
 
 def uses_nccl(group, device):
-    return group._get_backend(device).name() == "pgx_nccl"
+    backend = group._get_backend(device)
+    return "pgx_nccl" in [each.name() for each in (backend, *getattr(backend, "_owned", []))]
 
 
-FULL = both(1, 2, 3, 4) + nccl(1, 2, 3, 4) + staged(2)
+FULL = (
+    both(1, 2, 3, 4)
+    + nccl(1, 2, 3, 4)
+    + staged(2)
+    + turns(2)
+    + stripes(3)
+    + nccl_stripes(2)
+    + HOSTS
+)
 SHRUNK = tiny_shm(2, 3, 4) + tiny_mpi(3)
 WIDE = both(7, 16)
 
@@ -106,6 +147,8 @@ def thresholds(job):
     """Sizes in bytes at which the job's backend changes what it does."""
     if job.backend == "pgx_nccl":
         return [300_000]  # it has none of its own
+    if job.backend == "pgx_round_robin":
+        return [job.options.stripe_from, job.options.stripe_from // job.world_size, 3 * 64 * 4 * 2]
     size = job.world_size
     cap = job.options._max_part if job.options else 0
     if job.launcher == "fork":

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from torch_pgx._mpi.group import ProcessGroupMPIX as ProcessGroupMPIX
     from torch_pgx._nccl.group import ProcessGroupNCCLX as ProcessGroupNCCLX
     from torch_pgx._nccl.switch import nccl_config as nccl_config
+    from torch_pgx._round_robin.group import ProcessGroupRoundRobin as ProcessGroupRoundRobin
+    from torch_pgx._round_robin.group import round_robin as round_robin
 
 __version__ = "0.1.0"
 
@@ -27,6 +29,7 @@ for _name, _creator, _devices in [
     ("pgx_nccl", _creators.pgx_nccl, ["cuda"]),
     ("pgx", _creators.pgx, _present),
     ("pgx_fake", _creators.pgx_fake, _present),
+    ("pgx_round_robin", _creators.pgx_round_robin, _present),
 ]:
     _dist.Backend.register_backend(_name, _creator, extended_api=True, devices=_devices)
 _dist.register_rendezvous_handler("mpi", _rendezvous.handle)
@@ -37,7 +40,9 @@ _HOMES = {
     "ProcessGroupFake": "_fake.group",
     "ProcessGroupMPIX": "_mpi.group",
     "ProcessGroupNCCLX": "_nccl.group",
+    "ProcessGroupRoundRobin": "_round_robin.group",
     "nccl_config": "_nccl.switch",
+    "round_robin": "_round_robin.group",
 }
 
 

@@ -13,7 +13,7 @@ from torch_pgx._tune import command as tune
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m torch_pgx")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    run.describe(commands.add_parser("run", help="start a torchrun script on this host"))
+    run.describe(commands.add_parser("run", help="start a torchrun script as an MPI job"))
     tune.describe(commands.add_parser("tune", help="find the best NCCL options for these GPUs"))
     tools.describe(commands)
     arguments = parser.parse_args()

@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 import warnings
 import weakref
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 
-from torch_pgx._lifecycle import Membership
+from torch_pgx._lifecycle import Managed, Membership
 from torch_pgx._mpi import connect
 from torch_pgx._nccl import library
 
@@ -55,11 +56,25 @@ def pgx_fake(request: Request, options: object) -> dist.ProcessGroup:
     """A whole group, since under TORCH_DISTRIBUTED_DEBUG=DETAIL torch wraps a backend in Gloo."""
     from torch_pgx._fake.group import ProcessGroupFake
 
-    backend, group = ProcessGroupFake(Membership.of(request)), _empty_group(request)
-    for device in dist.Backend.backend_capability["pgx_fake"]:
-        group._register_backend(torch.device(device), _Type.CUSTOM, backend)
+    backend = ProcessGroupFake(Membership.of(request))
+    return _whole(request, dict.fromkeys(dist.Backend.backend_capability["pgx_fake"], backend))
+
+
+def pgx_round_robin(request: Request, options: object) -> dist.ProcessGroup:
+    """A whole group, since its children decide which devices it serves."""
+    from torch_pgx._round_robin.group import by_device
+
+    return _whole(request, by_device(Membership.of(request), options))
+
+
+def _whole(request: Request, backends: Mapping[str, Managed]) -> dist.ProcessGroup:
+    group = _empty_group(request)
+    several = len(set(backends.values())) > 1  # and torch keeps one backend of each type
+    for device, backend in backends.items():
+        kind = _Type.MPI if several and device == "cpu" else _Type.CUSTOM
+        group._register_backend(torch.device(device), kind, backend)  # type: ignore[arg-type]
+        backend._owner = weakref.ref(group)
     group._set_default_backend(_Type.CUSTOM)
-    backend._owner = weakref.ref(group)
     return group
 
 

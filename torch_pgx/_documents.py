@@ -43,7 +43,11 @@ class Format:
             raise ValueError(f"it is not valid JSON ({error}).") from None
         if not isinstance(content, dict) or content.get("format") != self.name:
             raise foreign
-        if content.get("version") != self.version:
+        if type(content.get("version")) is not int:
+            raise ValueError(
+                f'it needs a version that is a number, as in "version": {self.version}.'
+            )
+        if content["version"] != self.version:
             raise ValueError(
                 f"it has version {content.get('version')!r}, and this torch-pgx reads version "
                 f"{self.version}. Upgrade torch-pgx, or run `{self.maker}` again."

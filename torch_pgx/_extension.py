@@ -8,7 +8,12 @@ import torch.distributed as dist
 _REBUILD = "pip install --no-build-isolation --no-deps --force-reinstall PATH_TO_TORCH_PGX"
 
 
-def load(name: str, *, if_absent: str, if_broken: str) -> ModuleType:
+def load(
+    name: str,
+    *,
+    if_absent: str = "torch-pgx has not been built. Install a C++ compiler",
+    if_broken: str = "It needs the torch that it was built with. Install that torch, or",
+) -> ModuleType:
     """That of pgx_`name`. Raises DistBackendError, with the remedy, if it cannot be had."""
     try:
         return importlib.import_module(f"torch_pgx._{name}._native")

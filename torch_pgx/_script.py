@@ -1,11 +1,13 @@
 """Runs a script that was written for torchrun."""
 
+import atexit
 import os
 import random
 import runpy
 import sys
 import threading
 import traceback
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -32,13 +34,14 @@ class Script:
         return self
 
     def run_to_end(self) -> None:
-        """As the interpreter would, up to its exit handlers. Only a failure raises."""
+        """As the interpreter would, with its threads and exit handlers. Only a failure raises."""
         try:
             self.run_as_main()
         except SystemExit as exit:
             if exit.code not in (None, 0):
                 raise
         threading._shutdown()  # type: ignore[attr-defined]
+        atexit._run_exitfuncs()
 
     def run_as_main(self) -> None:
         # runpy's public functions take __main__ away again when the script ends, and then its
@@ -71,16 +74,16 @@ def describe_failure(error: BaseException) -> str:
     return "".join(report.format())
 
 
-def torchrun_environment(rank: int, size: int, ranks_per_host: int) -> dict[str, str]:
-    """What torchrun sets, apart from the address of its store."""
-    host, local_rank = divmod(rank, ranks_per_host)
+def torchrun_environment(rank: int, hosts: Sequence[object]) -> dict[str, str]:
+    """What torchrun sets, apart from the address of its store. `hosts` has each rank's."""
+    size, distinct = len(hosts), list(dict.fromkeys(hosts))
     values = {
         "RANK": rank,
         "WORLD_SIZE": size,
-        "LOCAL_RANK": local_rank,
-        "LOCAL_WORLD_SIZE": min(ranks_per_host, size - host * ranks_per_host),
-        "GROUP_RANK": host,
-        "GROUP_WORLD_SIZE": -(-size // ranks_per_host),
+        "LOCAL_RANK": hosts[:rank].count(hosts[rank]),
+        "LOCAL_WORLD_SIZE": hosts.count(hosts[rank]),
+        "GROUP_RANK": distinct.index(hosts[rank]),
+        "GROUP_WORLD_SIZE": len(distinct),
         "ROLE_NAME": "default",
         "ROLE_RANK": rank,
         "ROLE_WORLD_SIZE": size,

@@ -18,13 +18,16 @@ class Managed final : public Group {
  public:
   using Group::Group;
 
+  c10d::ErrorType getError() override {
+    return Group::failed() ? c10d::ErrorType::COMM_ERROR : c10d::ErrorType::SUCCESS;
+  }
   bool supportsSplitting() const override { return true; }
 
   c10::intrusive_ptr<c10d::Backend> split(
       const c10::intrusive_ptr<c10d::Store>& store, const std::vector<int>& ranks,
       const c10::intrusive_ptr<c10d::Backend::Options>& options) override {
     const py::gil_scoped_acquire gil;
-    const py::object part = py::cast(this).attr("_split")(store, ranks, options);
+    const py::object part = self().attr("_split")(store, ranks, options);
     return part.is_none() ? nullptr : part.cast<c10::intrusive_ptr<c10d::Backend>>();
   }
 
@@ -39,11 +42,14 @@ class Managed final : public Group {
   }
 
  private:
+  // From a plain pointer, pybind11 would make a stand-in that takes itself for the only owner.
+  py::object self() { return py::cast(c10::intrusive_ptr<Managed>::reclaim_copy(this)); }
+
   void release() {
     const py::gil_scoped_acquire gil;
     // Once released, the Python object may be gone, and its stand-in has no such method.
-    if (const py::object self = py::cast(this); py::hasattr(self, "_release")) {
-      self.attr("_release")();
+    if (const py::object object = self(); py::hasattr(object, "_release")) {
+      object.attr("_release")();
     }
   }
 };

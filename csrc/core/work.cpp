@@ -58,11 +58,14 @@ class JoinedWork final : public c10d::Work {
       if (all.hasError()) {
         return joined->setError(all.exception_ptr());
       }
+      const c10::DeviceGuard guard(device);
       std::vector<at::Tensor> tensors;
       for (const c10::intrusive_ptr<Future> future : futures) {
-        std::ranges::move(future->value().toTensorVector(), std::back_inserter(tensors));
+        future->wait();  // orders this stream, on which `joined` completes
+        if (const c10::IValue value = future->value(); value.isTensorList()) {  // a barrier's isn't
+          std::ranges::move(value.toTensorVector(), std::back_inserter(tensors));
+        }
       }
-      const c10::DeviceGuard guard(device);
       joined->markCompleted(tensors);
     });
     return joined;

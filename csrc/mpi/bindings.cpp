@@ -57,17 +57,17 @@ void bindGroup(py::module_& module) {
   auto group = bindManaged<ProcessGroupMPIX>(module);
   bindOptions(group);
   group
-      .def(
-          py::init([](int rank, int size, bool crowded, std::shared_ptr<shm::Segment> segment,
-                      std::vector<int> mpiRanks, int mpiTag,
-                      const c10::intrusive_ptr<Options>& options) {
-            const py::gil_scoped_release unlocked;
-            return c10::make_intrusive<Group>(
-                Group::Wiring{rank, size, crowded, std::move(segment), std::move(mpiRanks), mpiTag},
-                options);
-          }),
-          py::arg("rank"), py::arg("size"), py::arg("crowded"), py::arg("segment"),
-          py::arg("mpi_ranks"), py::arg("mpi_tag"), py::arg("options"))
+      .def(py::init([](int rank, int size, bool crowded, std::shared_ptr<shm::Segment> segment,
+                       std::vector<int> mpiRanks, int mpiTag, std::vector<int> hostOf,
+                       const c10::intrusive_ptr<Options>& options) {
+             const py::gil_scoped_release unlocked;
+             return c10::make_intrusive<Group>(
+                 Group::Wiring{rank, size, crowded, std::move(segment), std::move(mpiRanks), mpiTag,
+                               std::move(hostOf)},
+                 options);
+           }),
+           py::arg("rank"), py::arg("size"), py::arg("crowded"), py::arg("segment"),
+           py::arg("mpi_ranks"), py::arg("mpi_tag"), py::arg("host_of"), py::arg("options"))
       .def_property_readonly("uses_shared_memory", &Group::usesSharedMemory)
       .def_property_readonly("options", &Group::getBackendOptions);
 }

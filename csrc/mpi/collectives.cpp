@@ -1,47 +1,94 @@
 #include "mpi/collectives.h"
 
+#include <array>
 #include <cstring>
+#include <numeric>
 
 #include "shm/kernels.h"
 
 namespace pgx::mpi {
 namespace {
 
-constexpr size_t kScratchBudget = 8192 * KiB;
+constexpr size_t kChunkBudget = 8192 * KiB;
 constexpr size_t kOneShotBudget = 64 * KiB;
+constexpr size_t kMostStages = 3;
+// Open MPI sends up to 64 KiB over TCP at once. Anything longer first waits for the receiver's
+// answer, which queues behind the data that flows the other way, and that halves the bandwidth.
+constexpr size_t kNetworkPiece = 63 * KiB;
 
 size_t partFor(int size, size_t maxPart) {
-  const size_t part = std::min(maxPart == 0 ? 512 * KiB : maxPart, kScratchBudget / size);
+  const size_t part = std::min(maxPart == 0 ? 512 * KiB : maxPart, kChunkBudget / size);
   return std::max(roundDown(part, kCacheLine), kCacheLine);
+}
+
+size_t chunksOf(size_t bytes, size_t length) {
+  return std::max<size_t>((bytes + length - 1) / length, 1);
+}
+
+size_t largestPart(std::span<const Bytes> parts) {
+  return std::ranges::max(parts, {}, &Bytes::size).size();
+}
+
+std::vector<int> eachAlone(size_t size) {
+  std::vector<int> hostOf(size);
+  std::iota(hostOf.begin(), hostOf.end(), 0);
+  return hostOf;
+}
+
+// A host's partial result has the tensor's dtype, in which these would lose too much.
+bool needsAllTerms(const Signature& signature) {
+  const bool float8 = isFloating(signature.element) && signature.element < Element::Float16;
+  return float8 ? signature.reduction != Reduction::None
+                : signature.reduction == Reduction::Avg && !isFloating(signature.element);
+}
+
+// A size that all ranks must agree on, if the collective has one.
+size_t commonBytes(const Collective& collective) {
+  const Kind kind = collective.signature.kind;
+  const auto side = kind == Kind::ReduceScatter ? collective.inputs : collective.outputs;
+  const bool known = inPlace(kind) || kind == Kind::AllGather || kind == Kind::ReduceScatter;
+  return known ? largestPart(side) : 0;
 }
 
 }  // namespace
 
-MpiCollectives::MpiCollectives(const std::vector<int>& members, int rank, int tag,
-                               const Health& health, size_t maxPart, bool crowded)
-    : rank_(rank),
-      size_(std::ssize(members)),
-      part_(partFor(size_, maxPart)),
-      exchange_(members, tag, health, pieceFor(maxPart), crowded),
-      factors_(size_),
-      sources_(size_) {}
+MpiCollectives::MpiCollectives(const Setup& setup, const Health& health)
+    : rank_(setup.rank),
+      size_(std::ssize(setup.mpiRanks)),
+      part_(partFor(size_, setup.maxPart)),
+      together_(setup.hostOf.empty() ? eachAlone(size_) : setup.hostOf, rank_),
+      apart_(eachAlone(size_), rank_),
+      exchange_(setup.mpiRanks, setup.tag, health,
+                std::min(pieceFor(setup.maxPart), setup.hostOf.empty() ? SIZE_MAX : kNetworkPiece),
+                setup.crowded) {
+  if (setup.segment) {
+    host_.emplace(setup.segment, health, together_.members[together_.host],
+                  [this](c10::function_ref<bool()> ready) { return exchange_.serveUntil(ready); });
+  }
+}
 
 void MpiCollectives::run(const Collective& collective) {
+  collective_ = &collective;
   try {
-    dispatch(collective);
+    dispatch();
+  } catch (const Disagreement& error) {
+    exchange_.giveUp();
+    throw Failure(error.what());  // the other hosts have gone ahead
   } catch (...) {
     exchange_.giveUp();
     throw;
   }
 }
 
-void MpiCollectives::dispatch(const Collective& collective) {
-  collective_ = &collective;
+void MpiCollectives::dispatch() {
+  const Collective& collective = *collective_;
   const Signature& signature = collective.signature;
   exchange_.begin(collective);
-  if (signature.reduction == Reduction::PremulSum) {
-    shareFactors(collective.factor);
+  if (host_) {
+    host_->agree(collective, commonBytes(collective));
   }
+  placement_ = needsAllTerms(signature) ? &apart_ : &together_;
+  chooseCombination();
   switch (signature.kind) {
     case Kind::Barrier:
       return barrier();
@@ -50,120 +97,148 @@ void MpiCollectives::dispatch(const Collective& collective) {
     case Kind::AllReduce:
     case Kind::Reduce: {
       const Bytes data = collective.outputs[0];
-      const bool small = data.size() <= std::min(part_, kOneShotBudget / size_);
-      return small ? reduceEverywhere(data) : reduceInShares(data);
+      const bool small = data.size() <= std::min(part_, kOneShotBudget / placement_->hosts());
+      // Inside a host it would change the tensors of ranks other than the root.
+      const bool allowed = signature.kind == Kind::AllReduce || placement_->hosts() == size_;
+      return small && allowed ? reduceEverywhere(data) : reduceInShares(data);
     }
     case Kind::ReduceScatter:
       return reduceScatter(collective.inputs, collective.outputs[0]);
+    case Kind::AllGather:
+      return allGather(collective.inputs[0], collective.outputs);
     default:
       return move();
   }
 }
 
-// After the round at distance d, a rank has heard, through others, from the 2d ranks before it.
+// After the round at distance d, a host has heard, through others, from the 2d hosts before it.
 void MpiCollectives::barrier() {
-  for (int distance = 1; distance < size_; distance *= 2) {
-    exchange_.receive((rank_ - distance + size_) % size_, {}, 0);
-    exchange_.send((rank_ + distance) % size_, {}, 0);
+  const int hosts = placement_->hosts(), host = placement_->host;
+  for (int distance = 1; distance < hosts && placement_->place == 0; distance *= 2) {
+    exchange_.receive(placement_->proxyOn((host - distance + hosts) % hosts), {}, 0);
+    exchange_.send(placement_->proxyOn((host + distance) % hosts), {}, 0);
     exchange_.complete();
   }
+  inHost(Kind::Barrier, {}, {});
 }
 
-// Down a binary tree. A rank passes one chunk on while it receives the next.
+// Down a binary tree with one rank of each host.
 void MpiCollectives::broadcast(Bytes data, int root) {
-  const int place = (rank_ - root + size_) % size_;
+  const auto& members = placement_->members;
+  const int hosts = placement_->hosts();
+  const auto isTop = [&](const auto& ranks) { return std::ranges::binary_search(ranks, root); };
+  const int top = std::ranges::find_if(members, isTop) - members.begin();
+  const auto carrier = [&](int node) {
+    return node == 0 ? root : members[(node + top) % hosts][0];
+  };
+  const int node = (placement_->host - top + hosts) % hosts;
+  const std::vector<int>& own = members[placement_->host];
+  const int source = std::ranges::find(own, carrier(node)) - own.begin();
   const size_t length = 4 * part_;
-  const size_t chunks = std::max<size_t>((data.size() + length - 1) / length, 1);
-  for (size_t chunk = 0; chunk <= chunks; ++chunk) {
-    if (place > 0 && chunk < chunks) {
-      exchange_.receive(((place - 1) / 2 + root) % size_, window(data, chunk * length, length),
-                        data.size());
+  const auto receive = [&](size_t chunk) {
+    if (node > 0 && rank_ == carrier(node)) {
+      exchange_.receive(carrier((node - 1) / 2), window(data, chunk * length, length), data.size());
     }
-    for (const int child : {2 * place + 1, 2 * place + 2}) {
-      if (child < size_ && chunk > 0) {
-        exchange_.send((child + root) % size_, window(data, (chunk - 1) * length, length),
-                       data.size());
+  };
+  const auto passOn = [&](size_t chunk) {
+    const Bytes piece = window(data, chunk * length, length);
+    for (const int child : {2 * node + 1, 2 * node + 2}) {
+      if (child < hosts && rank_ == carrier(node)) {
+        exchange_.send(carrier(child), piece, data.size());
       }
     }
-    exchange_.complete();
-  }
+    inHost(Kind::Broadcast, {}, {&piece, 1}, source);
+  };
+  pipeline(chunksOf(data.size(), length), {receive, passOn});
 }
 
-void MpiCollectives::shareFactors(double own) {
-  const Bytes table(exchange_.scratch(size_ * sizeof own), size_ * sizeof own);
-  const auto entry = [&](int rank) { return table.subspan(rank * sizeof own, sizeof own); };
-  std::memcpy(entry(rank_).data(), &own, sizeof own);
-  forEachPeer(rank_, size_, [&](int peer) {
-    exchange_.receive(peer, entry(peer), 0);
-    exchange_.send(peer, entry(rank_), 0);
-  });
-  exchange_.complete();
-  std::memcpy(factors_.data(), table.data(), table.size());
-}
-
+// The first rank of each host gives that host's whole sum to every other, in one round.
 void MpiCollectives::reduceEverywhere(Bytes data) {
-  std::byte* const received = exchange_.scratch(size_ * data.size());
-  forEachPeer(rank_, size_, [&](int peer) {
-    if (collective_->reaches(rank_)) {
-      exchange_.receive(peer, {received + peer * data.size(), data.size()}, data.size());
-    }
-    if (collective_->reaches(peer)) {
-      exchange_.send(peer, data, data.size());
-    }
-  });
-  exchange_.complete();
-  if (collective_->reaches(rank_)) {
-    reduceWithPeers(data, received, data.size(), data.data());
-  }
-}
-
-// Each rank reduces one share of every chunk, then sends it to those who want it. That second
-// round travels together with the first round of the next chunk.
-void MpiCollectives::reduceInShares(Bytes data) {
-  const size_t length = size_ * part_;
-  std::byte* const received = exchange_.scratch(length);
-  for (size_t offset = 0; offset < data.size(); offset += length) {
-    const Bytes chunk = window(data, offset, length);
-    const Bytes own = share(chunk, rank_, size_);
-    forEachPeer(rank_, size_, [&](int peer) {
-      exchange_.receive(peer, {received + peer * part_, own.size()}, data.size());
-      exchange_.send(peer, share(chunk, peer, size_), data.size());
+  inHost(Kind::AllReduce, {}, {&data, 1});
+  if (placement_->place == 0) {
+    reserveCells(data.size(), 1);
+    forEachPeer(placement_->host, placement_->hosts(), [&](int host) {
+      if (collective_->reaches(rank_)) {
+        exchange_.receive(placement_->proxyOn(host), cell(0, host, data.size()), data.size());
+      }
+      if (collective_->reaches(placement_->proxyOn(host))) {
+        exchange_.send(placement_->proxyOn(host), data, data.size());
+      }
     });
     exchange_.complete();
-    const Bytes result =
-        collective_->reaches(rank_) ? own : Bytes(received + rank_ * part_, own.size());
-    reduceWithPeers(own, received, part_, result.data());
-    forEachPeer(rank_, size_, [&](int peer) {
-      if (collective_->reaches(rank_)) {
-        exchange_.receive(peer, share(chunk, peer, size_), data.size());
-      }
-      if (collective_->reaches(peer)) {
-        exchange_.send(peer, result, data.size());
-      }
-    });
+    for (int host = 0; host < placement_->hosts(); ++host) {
+      sources_[host] = host == placement_->host ? data.data() : cell(0, host, 0).data();
+    }
+    if (collective_->reaches(rank_)) {
+      combine(data.data(), data.size());
+    }
   }
-  exchange_.complete();
+  inHost(Kind::Broadcast, {}, {&data, 1});
+}
+
+// Each rank reduces one share of every chunk, and the shares go to those who want them.
+void MpiCollectives::reduceInShares(Bytes data) {
+  const size_t length = size_ * part_, chunks = chunksOf(data.size(), length);
+  const bool everywhere = collective_->signature.kind == Kind::AllReduce;
+  const int root = collective_->signature.root;
+  const auto whole = [&](int) { return data; };
+  const auto shares = [&](size_t chunk) {
+    return [=, this](int rank) { return share(window(data, chunk * length, length), rank, size_); };
+  };
+  const auto scatter = [&](size_t chunk) { sendPartialSums(chunk, shares(chunk), whole); };
+  const auto add = [&](size_t chunk) {
+    const Bytes own = shares(chunk)(rank_);
+    const Bytes sum = collective_->reaches(rank_) ? own : cell(chunk, placement_->host, own.size());
+    addPartialSums(chunk, own, sum.data());
+    if (everywhere) {
+      sendToProxies(chunk, shares(chunk), whole);
+    } else if (rank_ != root) {
+      exchange_.send(root, sum, data.size());
+    } else {
+      forEachPeer(rank_, size_,
+                  [&](int peer) { exchange_.receive(peer, shares(chunk)(peer), data.size()); });
+    }
+  };
+  const auto gather = [&](size_t chunk) {
+    if (everywhere) {
+      shareWithNeighbours(shares(chunk));
+    }
+  };
+  reserveCells(shares(0)(0).size(), chunks);
+  pipeline(chunks, {scatter, add, gather});
 }
 
 void MpiCollectives::reduceScatter(std::span<const Bytes> inputs, Bytes output) {
-  std::byte* const received = exchange_.scratch(size_ * part_);
-  const size_t largest = std::ranges::max(inputs, {}, &Bytes::size).size();
-  for (size_t offset = 0; offset == 0 || offset < largest; offset += part_) {
-    const Bytes own = window(inputs[rank_], offset, part_);
-    forEachPeer(rank_, size_, [&](int peer) {
-      if (offset == 0 || !own.empty()) {
-        exchange_.receive(peer, {received + peer * part_, own.size()}, output.size());
-      }
-      if (offset == 0 || offset < inputs[peer].size()) {
-        exchange_.send(peer, window(inputs[peer], offset, part_), inputs[peer].size());
-      }
-    });
-    exchange_.complete();
-    reduceWithPeers(own, received, part_, window(output, offset, part_).data());
-  }
+  const auto scatter = [&](size_t chunk) {
+    sendPartialSums(
+        chunk, [&](int rank) { return window(inputs[rank], chunk * part_, part_); },
+        [&](int rank) { return inputs[rank]; });
+  };
+  const auto add = [&](size_t chunk) {
+    addPartialSums(chunk, window(inputs[rank_], chunk * part_, part_),
+                   window(output, chunk * part_, part_).data());
+  };
+  const size_t largest = largestPart(inputs), chunks = chunksOf(largest, part_);
+  reserveCells(std::min(largest, part_), chunks);
+  pipeline(chunks, {scatter, add});
 }
 
-// All-gather, gather, scatter and all-to-all: every part goes straight to its place.
+void MpiCollectives::allGather(Bytes input, std::span<const Bytes> outputs) {
+  const auto parts = [&](size_t chunk) {
+    return [=, this](int rank) { return window(outputs[rank], chunk * part_, part_); };
+  };
+  const auto send = [&](size_t chunk) {
+    const Bytes own = window(input, chunk * part_, part_);
+    sendToProxies(
+        chunk, [&](int rank) { return rank == rank_ ? own : parts(chunk)(rank); },
+        [&](int rank) { return outputs[rank]; });
+    shm::copyBytes(parts(chunk)(rank_).data(), own.data(), own.size());
+  };
+  const auto gather = [&](size_t chunk) { shareWithNeighbours(parts(chunk)); };
+  pipeline(chunksOf(largestPart(outputs), part_), {send, gather});
+}
+
+// Gather, scatter and all-to-all: every byte has one destination, and goes straight there.
 void MpiCollectives::move() {
   forEachPeer(rank_, size_, [&](int peer) {
     if (const Bytes* part = collective_->taken(peer)) {
@@ -179,12 +254,142 @@ void MpiCollectives::move() {
   exchange_.complete();
 }
 
-void MpiCollectives::reduceWithPeers(Bytes own, std::byte* received, size_t stride, std::byte* to) {
-  for (int peer = 0; peer < size_; ++peer) {
-    sources_[peer] = peer == rank_ ? own.data() : received + peer * stride;
+void MpiCollectives::pipeline(size_t chunks, std::initializer_list<Stage> stages) {
+  std::array<uint64_t, kMostStages> posted{};  // by each stage in the last turn
+  for (size_t turn = 0; turn + 1 < chunks + stages.size(); ++turn) {
+    const auto earlier = posted;
+    for (size_t stage = 0; stage < stages.size() && stage <= turn; ++stage) {
+      if (turn - stage < chunks) {
+        exchange_.complete(stage == 0 ? 0 : earlier[stage - 1]);
+        std::data(stages)[stage](turn - stage);
+        posted[stage] = exchange_.endRound();
+      }
+    }
   }
-  const Signature& signature = collective_->signature;
-  shm::reduce({signature.element, signature.reduction, sources_, factors_.data()}, to, own.size());
+  exchange_.complete();
+}
+
+// The first chunk's messages go even if they are empty, so that ranks that disagree find out.
+void MpiCollectives::sendPartialSums(size_t chunk, Parts parts, Parts wholes) {
+  const Placement& placement = *placement_;
+  if (const Bytes own = parts(rank_); chunk == 0 || !own.empty()) {
+    forEachPeer(placement.host, placement.hosts(), [&](int host) {
+      exchange_.receive(placement.proxyOn(host), cell(chunk, host, own.size()),
+                        wholes(rank_).size());
+    });
+  }
+  // Each host starts at another row, so that none is swamped.
+  for (size_t turn = 1, rows = placement.rows.size(); turn <= rows; ++turn) {
+    const size_t index = (turn + placement.host * rows / placement.hosts()) % rows;
+    const std::vector<int>& row = placement.rows[index];
+    const int target = row[placement.place];
+    Bytes sum = target == Placement::kNobody ? Bytes() : parts(target);
+    if (placement.neighbours() > 1) {
+      sum = cell(chunk, target == rank_ ? placement.host : placement.hosts() + index, sum.size());
+      row_.clear();
+      for (const int rank : row) {
+        row_.push_back(rank == Placement::kNobody ? Bytes() : parts(rank));
+      }
+      inHost(Kind::ReduceScatter, row_, {&sum, 1});
+    }
+    if (placement.clientIn(row) != Placement::kNobody && (chunk == 0 || !sum.empty())) {
+      exchange_.send(target, sum, wholes(target).size());
+    }
+  }
+}
+
+void MpiCollectives::addPartialSums(size_t chunk, Bytes own, std::byte* to) {
+  for (int host = 0; host < placement_->hosts(); ++host) {
+    const bool untouched = host == placement_->host && placement_->neighbours() == 1;
+    sources_[host] = untouched ? own.data() : cell(chunk, host, 0).data();
+  }
+  combine(to, own.size());
+}
+
+void MpiCollectives::sendToProxies(size_t chunk, Parts parts, Parts wholes) {
+  for (const std::vector<int>& row : placement_->rows) {
+    const int client = placement_->clientIn(row);
+    if (client != Placement::kNobody && (chunk == 0 || !parts(client).empty())) {
+      exchange_.receive(client, parts(client), wholes(client).size());
+    }
+  }
+  if (const Bytes own = parts(rank_); chunk == 0 || !own.empty()) {
+    forEachPeer(placement_->host, placement_->hosts(), [&](int host) {
+      exchange_.send(placement_->proxyOn(host), own, wholes(rank_).size());
+    });
+  }
+}
+
+void MpiCollectives::shareWithNeighbours(Parts parts) {
+  for (size_t index = 0; index < placement_->rows.size() && placement_->neighbours() > 1; ++index) {
+    row_.clear();
+    for (const int rank : placement_->rows[index]) {
+      row_.push_back(rank == Placement::kNobody ? Bytes() : parts(rank));
+    }
+    inHost(Kind::AllGather, {&row_[placement_->place], 1}, row_);
+  }
+}
+
+// How the hosts' results make the whole one.
+void MpiCollectives::chooseCombination() {
+  const Placement& placement = *placement_;
+  sources_.resize(placement.hosts());
+  factors_.resize(placement.hosts());
+  betweenHosts_ = collective_->signature.reduction;
+  if (betweenHosts_ == Reduction::Avg && placement.hosts() < size_) {
+    // A mean of means, since a host's sum could overflow float16 where no mean does.
+    betweenHosts_ = Reduction::PremulSum;
+    for (int host = 0; host < placement.hosts(); ++host) {
+      factors_[host] = static_cast<double>(placement.members[host].size()) / size_;
+    }
+  } else if (betweenHosts_ == Reduction::PremulSum) {
+    // A rank with neighbours applies its factor inside the host.
+    const double own = placement.neighbours() > 1 ? 1 : collective_->factor;
+    const Bytes table(exchange_.scratch(placement.hosts() * sizeof own),
+                      placement.hosts() * sizeof own);
+    const auto entry = [&](int host) { return table.subspan(host * sizeof own, sizeof own); };
+    std::memcpy(entry(placement.host).data(), &own, sizeof own);
+    forEachPeer(placement.host, placement.hosts(),
+                [&](int host) { exchange_.receive(placement.proxyOn(host), entry(host), 0); });
+    for (const std::vector<int>& row : placement.rows) {
+      if (const int client = placement.clientIn(row); client != Placement::kNobody) {
+        exchange_.send(client, entry(placement.host), 0);
+      }
+    }
+    exchange_.complete();
+    std::memcpy(factors_.data(), table.data(), table.size());
+  }
+}
+
+void MpiCollectives::combine(std::byte* to, size_t bytes) {
+  shm::reduce({collective_->signature.element, betweenHosts_, sources_, factors_.data()}, to,
+              bytes);
+}
+
+void MpiCollectives::inHost(Kind kind, std::span<const Bytes> inputs,
+                            std::span<const Bytes> outputs, int root) {
+  if (placement_->neighbours() > 1) {
+    Collective stage = *collective_;
+    stage.signature.kind = kind;
+    stage.signature.root = root;
+    stage.inputs = inputs;
+    stage.outputs = outputs;
+    host_->run(stage);
+  }
+}
+
+// A chunk's cells are in use until its last stage, which is kMostStages - 1 turns after its first.
+Bytes MpiCollectives::cell(size_t chunk, size_t index, size_t bytes) const {
+  const size_t rows = placement_->neighbours() > 1 ? placement_->rows.size() : 0;
+  const size_t first = chunk % kMostStages * (placement_->hosts() + rows);
+  return {cells_ + (first + index) * cellBytes_, bytes};
+}
+
+void MpiCollectives::reserveCells(size_t largest, size_t chunks) {
+  const size_t rows = placement_->neighbours() > 1 ? placement_->rows.size() : 0;
+  cellBytes_ = roundUp(std::max<size_t>(largest, 1), kCacheLine);
+  cells_ =
+      exchange_.scratch(std::min(chunks, kMostStages) * (placement_->hosts() + rows) * cellBytes_);
 }
 
 }  // namespace pgx::mpi

@@ -48,27 +48,24 @@ void Exchange::post(int peer, Bytes data, size_t whole, bool receiving) {
   for (size_t offset = 0; offset == 0 || offset < data.size(); offset += piece_) {
     const Bytes piece = window(data, offset, piece_);
     if (receiving) {
-      expected_.push_back({peer, tag, piece});
+      expected_.push_back({peer, tag, piece, round_});
     } else {
       check(MPI_Isend(piece.data(), std::ssize(piece), MPI_BYTE, peer, tag, communicator_,
-                      track(peer)),
+                      track(peer, round_)),
             "MPI_Isend");
     }
   }
 }
 
-MPI_Request* Exchange::track(int peer) {
-  ++outstanding_;
-  peers_.push_back(peer);
+MPI_Request* Exchange::track(int peer, uint64_t round) {
+  started_.push_back({peer, round});
   return &requests_.emplace_back(MPI_REQUEST_NULL);
 }
 
-void Exchange::complete() {
-  const auto advanced = [this] {
-    const bool started = startArrived();
-    return reap() || started;
-  };
-  while (outstanding_ > 0 || !expected_.empty()) {
+void Exchange::complete(uint64_t round) {
+  const auto due = [&](const auto& each) { return each.round <= round; };
+  const auto advanced = [this] { return advance(); };
+  while (std::ranges::any_of(started_, due) || std::ranges::any_of(expected_, due)) {
     if (spin(advanced, waiter_, crowded_)) {
       continue;
     }
@@ -79,8 +76,25 @@ void Exchange::complete() {
       }
     }
   }
-  requests_.clear();
-  peers_.clear();
+}
+
+bool Exchange::serveUntil(c10::function_ref<bool()> ready) {
+  const auto served = [&] { return ready() || advance(); };
+  while (spin(served, waiter_, crowded_) || sleepUntil(served)) {
+    if (ready()) {
+      return true;
+    }
+  }
+  // A short send counts as complete while it may still lie in one of MPI's queues.
+  int arrived = 0;
+  check(MPI_Iprobe(MPI_ANY_SOURCE, MPI_ANY_TAG, communicator_, &arrived, MPI_STATUS_IGNORE),
+        "MPI_Iprobe");
+  return false;
+}
+
+bool Exchange::advance() {
+  const bool started = startArrived();
+  return reap() || started;
 }
 
 bool Exchange::startArrived() {
@@ -105,14 +119,14 @@ bool Exchange::startArrived() {
                  "reduction. Every rank must call the same collectives in the same order.");
            }
            check(MPI_Irecv(next.data.data(), bytes, MPI_BYTE, next.peer, next.tag, communicator_,
-                           track(next.peer)),
+                           track(next.peer, next.round)),
                  "MPI_Irecv");
            return true;
          });
 }
 
 bool Exchange::reap() {
-  if (outstanding_ == 0) {
+  if (requests_.empty()) {
     return false;
   }
   int count = 0;
@@ -120,7 +134,15 @@ bool Exchange::reap() {
   check(MPI_Testsome(std::ssize(requests_), requests_.data(), &count, indices_.data(),
                      MPI_STATUSES_IGNORE),
         "MPI_Testsome");
-  outstanding_ -= count;
+  size_t kept = 0;
+  for (size_t i = 0; i < requests_.size(); ++i) {
+    if (requests_[i] != MPI_REQUEST_NULL) {
+      requests_[kept] = requests_[i];
+      started_[kept++] = started_[i];
+    }
+  }
+  requests_.resize(kept);
+  started_.resize(kept);
   return count > 0;
 }
 
@@ -129,10 +151,8 @@ std::vector<int> Exchange::missingPeers() const {
   for (const Expected& next : expected_) {
     missing.insert(next.peer);
   }
-  for (size_t i = 0; i < requests_.size(); ++i) {
-    if (requests_[i] != MPI_REQUEST_NULL) {
-      missing.insert(peers_[i]);
-    }
+  for (const Started& each : started_) {
+    missing.insert(each.peer);
   }
   return {missing.begin(), missing.end()};
 }

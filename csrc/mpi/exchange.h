@@ -20,8 +20,13 @@ class Exchange {
   // `whole` is the size of the buffer that `data` is part of, which both ends must agree on.
   void send(int peer, Bytes data, size_t whole) { post(peer, data, whole, false); }
   void receive(int peer, Bytes data, size_t whole) { post(peer, data, whole, true); }
-  // Waits for everything posted.
-  void complete();
+  // Returns the number of the round that all posts since the last call form. The first is 1.
+  uint64_t endRound() { return round_++; }
+  // Waits for everything posted, up to that round.
+  void complete(uint64_t round = UINT64_MAX);
+  // MPI moves data only while it is called. This does so until `ready`, and returns false if that
+  // takes about kCheckInterval.
+  bool serveUntil(c10::function_ref<bool()> ready);
   // Call after any failure.
   void giveUp();
   // Memory that stays valid until the next call, or for good if a round fails.
@@ -32,12 +37,19 @@ class Exchange {
     int peer;
     int tag;
     Bytes data;
+    uint64_t round;
+  };
+
+  struct Started {
+    int peer;
+    uint64_t round;
   };
 
   void post(int peer, Bytes data, size_t whole, bool receiving);
+  bool advance();
   bool startArrived();
   bool reap();
-  MPI_Request* track(int peer);
+  MPI_Request* track(int peer, uint64_t round);
   std::vector<int> missingPeers() const;
 
   Communicator communicator_;
@@ -50,15 +62,15 @@ class Exchange {
 
   uint64_t sequence_ = 0;
   uint64_t call_ = 0;
+  uint64_t round_ = 1;
   Timeout timeout_{0};
   Waiter waiter_ = Waiter::Caller;
 
   std::vector<Expected> expected_;  // not posted yet, in order
   std::vector<bool> silent_;        // by peer: nothing has arrived in this pass
   std::vector<MPI_Request> requests_;
-  std::vector<int> peers_;  // by request
+  std::vector<Started> started_;  // by request
   std::vector<int> indices_;
-  size_t outstanding_ = 0;
 };
 
 }  // namespace pgx::mpi

@@ -157,15 +157,18 @@ ProcessGroupMPIX::ProcessGroupMPIX(const Wiring& wiring, c10::intrusive_ptr<Opti
     : Backend(kName, wiring.rank, wiring.size, options->timeout),
       options_(std::move(options)),
       usesSharedMemory_(wiring.segment != nullptr),
-      engine_(new Engine{rank_, size_, options_->group_name, !usesSharedMemory_, wiring.segment}) {
+      engine_(new Engine{rank_, size_, options_->group_name, !wiring.mpiRanks.empty(),
+                         wiring.segment}) {
   const Health& health = *engine_->health;
   std::unique_ptr<Link> link;
-  if (usesSharedMemory_) {
+  if (!engine_->usesMpi) {
     engine_->collectives = std::make_unique<shm::HostCollectives>(wiring.segment, health);
     link = std::make_unique<shm::Mailbox>(wiring.segment);
   } else {
     engine_->collectives = std::make_unique<MpiCollectives>(
-        wiring.mpiRanks, rank_, wiring.mpiTag, health, options_->maxPart, wiring.crowded);
+        MpiCollectives::Setup{wiring.mpiRanks, wiring.mpiTag, rank_, wiring.hostOf, wiring.segment,
+                              options_->maxPart, wiring.crowded},
+        health);
     link = std::make_unique<MpiLink>(wiring.mpiRanks, wiring.mpiTag, options_->maxPart);
   }
   messenger_ =

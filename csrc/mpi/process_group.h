@@ -25,9 +25,10 @@ class ProcessGroupMPIX : public Backend {
     int rank;
     int size;
     bool crowded;
-    std::shared_ptr<shm::Segment> segment;  // null for a group that uses MPI
-    std::vector<int> mpiRanks;
+    std::shared_ptr<shm::Segment> segment;  // of this host's ranks, if they share memory
+    std::vector<int> mpiRanks;              // empty for a group that needs no MPI
     int mpiTag;
+    std::vector<int> hostOf;  // as for Placement; empty for a group on one host
   };
 
   ProcessGroupMPIX(const Wiring& wiring, c10::intrusive_ptr<Options> options);

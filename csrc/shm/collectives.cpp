@@ -55,9 +55,12 @@ std::string describe(const Call& call) {
 
 }  // namespace
 
-HostCollectives::HostCollectives(std::shared_ptr<Segment> segment, const Health& health)
+HostCollectives::HostCollectives(std::shared_ptr<Segment> segment, const Health& health,
+                                 std::vector<int> ranks, Wait wait)
     : segment_(std::move(segment)),
       health_(health),
+      ranks_(std::move(ranks)),
+      wait_(std::move(wait)),
       rank_(segment_->rank),
       size_(segment_->size),
       part_(segment_->layout.part),
@@ -70,6 +73,7 @@ void HostCollectives::run(const Collective& collective) {
   collective_ = &collective;
   verified_ = false;
   largest_ = largestOf(collective);
+  sameSize_ = inPlace(collective.signature.kind);
   switch (collective.signature.kind) {
     case Kind::Barrier:
       return step();
@@ -84,6 +88,16 @@ void HostCollectives::run(const Collective& collective) {
     default:
       return move();
   }
+}
+
+void HostCollectives::agree(const Collective& collective, size_t bytes) {
+  Collective bare = collective;
+  bare.inputs = bare.outputs = {};
+  collective_ = &bare;
+  verified_ = false;
+  largest_ = bytes;
+  sameSize_ = true;
+  step();
 }
 
 template <typename Part>
@@ -206,18 +220,18 @@ void HostCollectives::awaitPeers() {
     }
     return next == size_;
   };
-  if (spin(allArrived, collective_->waiter, segment_->crowded)) {
+  if (wait_ ? allArrived() : spin(allArrived, collective_->waiter, segment_->crowded)) {
     return;
   }
   const auto start = Clock::now();
-  while (!segment_->stepBell().sleep(allArrived)) {
+  while (!(wait_ ? wait_(allArrived) : segment_->stepBell().sleep(allArrived))) {
     health_.check();
     std::vector<int> missing, gone;
     for (int peer = next; peer < size_; ++peer) {
       // In this order, because a peer may publish and then leave.
       const bool present = segment_->present(peer);
       if (!arrived(peer)) {
-        (present ? missing : gone).push_back(peer);
+        (present ? missing : gone).push_back(rankOf(peer));
       }
     }
     if (!gone.empty()) {
@@ -232,12 +246,11 @@ void HostCollectives::awaitPeers() {
 // The calls lie in the cache lines that the first step has just read. Every rank sees the same
 // ones, so either all go on or all stop here, still in step and with no tensor changed.
 void HostCollectives::verify() {
-  const bool sameSize = inPlace(collective_->signature.kind);
   uint64_t balance = 0;
   size_t largest = 0;
   for (int peer = 0; peer < size_; ++peer) {
     const Call& call = segment_->slot(peer, step_).call;
-    if (call.signature != collective_->signature || (sameSize && call.largest != largest_)) {
+    if (call.signature != collective_->signature || (sameSize_ && call.largest != largest_)) {
       reportDisagreement();
     }
     balance += call.balance;
@@ -254,8 +267,8 @@ void HostCollectives::verify() {
 void HostCollectives::reportDisagreement() const {
   std::string text = "the ranks disagree.\n";
   for (int peer = 0; peer < size_; ++peer) {
-    text +=
-        "  rank " + std::to_string(peer) + ": " + describe(segment_->slot(peer, step_).call) + "\n";
+    text += "  rank " + std::to_string(rankOf(peer)) + ": " +
+            describe(segment_->slot(peer, step_).call) + "\n";
   }
   throw Disagreement(text +
                      "Every rank must call the same collectives in the same order, and expect "

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <vector>
 
@@ -22,8 +23,16 @@ namespace pgx::shm {
 // fill one for step n + 2 before every peer has published step n + 1, and so has read step n.
 class HostCollectives final : public Collectives {
  public:
-  HostCollectives(std::shared_ptr<Segment> segment, const Health& health);
+  // Returns true once `ready` does, or false after about kCheckInterval.
+  using Wait = std::function<bool(c10::function_ref<bool()> ready)>;
+
+  // For a host within a larger group, `ranks` are the group's numbers for the ranks, and `wait`
+  // keeps its other traffic moving.
+  HostCollectives(std::shared_ptr<Segment> segment, const Health& health,
+                  std::vector<int> ranks = {}, Wait wait = nullptr);
   void run(const Collective& collective) override;
+  // Only compares the ranks' signatures and `bytes`.
+  void agree(const Collective& collective, size_t bytes);
 
  private:
   void broadcast(Bytes data, int root);
@@ -41,6 +50,7 @@ class HostCollectives final : public Collectives {
   std::byte* cell(int peer) const {
     return step_ % 2 == 0 ? segment_->cell(rank_, peer) : segment_->cell(peer, rank_);
   }
+  int rankOf(int peer) const { return ranks_.empty() ? peer : ranks_[peer]; }
   void step();
   void awaitPeers();
   void verify();
@@ -48,6 +58,8 @@ class HostCollectives final : public Collectives {
 
   const std::shared_ptr<Segment> segment_;
   const Health& health_;
+  const std::vector<int> ranks_;
+  const Wait wait_;
   const int rank_;
   const int size_;
   const size_t part_;
@@ -56,6 +68,7 @@ class HostCollectives final : public Collectives {
   // Of the running collective.
   const Collective* collective_ = nullptr;
   bool verified_ = false;
+  bool sameSize_ = false;
   size_t largest_ = 0;
   std::vector<double> factors_;
   std::vector<std::byte*> sources_;

@@ -11,7 +11,7 @@ from torch.distributed import ReduceOp
 from tests import jobs
 from tests.conformance.operations import OPERATIONS, Case
 
-pytestmark = pytest.mark.ranks(*jobs.both(2))
+pytestmark = pytest.mark.ranks(*jobs.both(2), *jobs.stripes(2))
 
 
 DEVICE = "cpu"

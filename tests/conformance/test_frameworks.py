@@ -19,7 +19,9 @@ from torch.nn.parallel import DistributedDataParallel
 from tests import jobs
 from torch_pgx.testing import assert_close
 
-pytestmark = pytest.mark.ranks(*jobs.every(4), *jobs.nccl(4, eager=True))
+pytestmark = pytest.mark.ranks(
+    *jobs.every(4), *jobs.nccl(4, eager=True), *jobs.nccl_stripes(4, eager=True), *jobs.HOSTS[:2]
+)
 
 
 def mlp(device):

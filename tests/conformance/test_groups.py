@@ -9,13 +9,15 @@ import torch.distributed as dist
 from tests import jobs
 from tests.conformance.operations import OPERATIONS, Case
 
-pytestmark = pytest.mark.ranks(*jobs.both(3), backend=None)
+pytestmark = pytest.mark.ranks(*jobs.both(3), *jobs.stripes(3), backend=None)
 
 
-on_nccl_too = pytest.mark.ranks(*jobs.both(3), *jobs.nccl(3), backend=None)
+on_nccl_too = pytest.mark.ranks(*jobs.both(3), *jobs.nccl(3), *jobs.stripes(3), backend=None)
 
 
 def own_backend(job):
+    if job.options is not None and hasattr(job.options, "children"):
+        return "pgx_round_robin"
     return "pgx_mpi" if job.device == "cpu" else "pgx_nccl"
 
 
@@ -127,9 +129,9 @@ def test_destroy_finishes_collectives_and_ends_receives(job, rank):
     assert tensor.unique().tolist() == [3]
     with pytest.raises(dist.DistBackendError, match="destroyed"):
         receive.wait()
-    for work in (group.allreduce([tensor]), group.send([tensor], 0, 0)):
+    for call in (lambda: group.allreduce([tensor]), lambda: group.send([tensor], 0, 0)):
         with pytest.raises(dist.DistBackendError, match="destroyed"):
-            work.wait()
+            call().wait()
 
 
 def test_destroyed_groups_leave_no_thread_descriptor_or_mapping(device, job):

@@ -69,6 +69,9 @@ def test_a_wide_group_gets_every_operation_right(group, device):
     *jobs.nccl(4),
     *jobs.nonblocking_nccl(3),
     *jobs.staged(2),
+    *jobs.stripes(3),
+    *jobs.nccl_stripes(2),
+    *jobs.HOSTS,
 )
 @pytest.mark.parametrize("seed", range(4))
 def test_random_sequences_over_overlapping_groups_are_right(group, device, job, seed):

@@ -62,6 +62,6 @@ def install():
 
     sim.attach(library)
     torch._register_device_module("sim", sim)
-    both = dict.fromkeys(["pgx", "pgx_fake", "pgx_mpi"], ("cpu", "sim"))
+    both = dict.fromkeys(["pgx", "pgx_fake", "pgx_mpi", "pgx_round_robin"], ("cpu", "sim"))
     dist.Backend.backend_capability.update(both, pgx_nccl=["sim"])
     os.environ["TORCH_PGX_NCCL_LIBRARY"] = str(NCCL)

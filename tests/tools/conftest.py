@@ -1,3 +1,4 @@
+import atexit
 import contextlib
 import importlib
 import json
@@ -38,6 +39,7 @@ def _fork_command(words, folder, logs):
         status = 0
         try:
             signal.alarm(120)
+            atexit._clear()
             os.chdir(folder)
             for number, log in enumerate(logs, 1):
                 os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND), number)

@@ -270,6 +270,41 @@ CORRECT = {
         """,
         "gloo",
     ),
+    "a checkpoint in the background, beside training": (
+        """
+        import torch.distributed.checkpoint as dcp
+        saving = dcp.async_save({"weight": torch.ones(3)}, checkpoint_id="saved")
+        for _ in range(20):
+            dist.all_reduce(torch.ones(1, device="cuda"))
+        saving.result()
+        """,
+        "cpu:gloo,cuda:nccl",
+    ),
+    "one rank's gradient overflows": (
+        """
+        from torch.distributed.optim import ZeroRedundancyOptimizer as Zero
+        model, scaler = torch.nn.Linear(2, 2), torch.amp.GradScaler()
+        optimizer = Zero(model.parameters(), torch.optim.SGD)
+        scaler.scale(model(torch.ones(2) / rank).sum()).backward()
+        scaler.step(optimizer)
+        """,
+        "nccl",
+    ),
+    "what torch allows only on a GPU": (
+        """
+        from torch.distributed import fsdp
+        norm = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.SyncBatchNorm(4)).cuda()
+        with torch.profiler.profile():
+            norm = torch.nn.parallel.DistributedDataParallel(norm, [rank])
+            norm(torch.rand(2, 4)).sum().backward()
+        assert dist.new_subgroups()[0].size() == 4
+        model = fsdp.FullyShardedDataParallel(torch.nn.Linear(8, 8), sync_module_states=True)
+        whole = fsdp.FullStateDictConfig(offload_to_cpu=True, rank0_only=True)
+        with model.state_dict_type(model, fsdp.StateDictType.FULL_STATE_DICT, whole):
+            assert len(model.state_dict()) == 2 * (rank == 0)
+        """,
+        "nccl",
+    ),
     "a file passes between ranks": (
         """
         import time
@@ -348,6 +383,19 @@ def test_a_script_without_a_group_is_inconclusive(pgx, tmp_path):
     result = pgx("check", "--world-size", 2, "job.py")
     assert result.status == 2
     assert "without calling init_process_group" in result.out
+
+
+def test_a_mismatch_that_may_come_from_the_sample_is_inconclusive(pgx, script):
+    job = script(
+        """
+        mesh = dist.init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+        dist.all_reduce(length := torch.tensor(rank // 2), dist.ReduceOp.MAX, mesh.get_group("dp"))
+        dist.all_reduce(torch.ones(1 + length), group=mesh.get_group("tp"))
+        """
+    )
+    assert pgx("check", "--world-size", 4, job).status == 0
+    result = pgx("check", "--world-size", 4, "--ranks", "0-2", job)
+    assert (result.status, "Run whole groups" in result.out) == (2, True)
 
 
 def test_a_sample_is_stated_and_gets_objects_from_outside(pgx, script):

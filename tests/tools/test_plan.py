@@ -189,6 +189,22 @@ def test_common_uses_of_cuda_work_without_a_gpu(plan, script):
     assert plan("--world-size", 16, "--rank", 11, job)["steps"] == 2
 
 
+def test_hybrid_sharding_and_memory_from_elsewhere_are_planned_as_on_gpus(plan, script):
+    job = script(
+        """
+        import numpy
+        from torch.distributed.fsdp import FullyShardedDataParallel as Sharded, ShardingStrategy
+        hybrid, policy = ShardingStrategy.HYBRID_SHARD, lambda **_: False
+        model = Sharded(torch.nn.Linear(8, 8), None, hybrid, auto_wrap_policy=policy)
+        batch = torch.from_numpy(numpy.ones(2**24, "uint8")).to("cuda")
+        model(torch.ones(8)).sum().backward()
+        """
+    )
+    report = plan("--world-size", 32, job)
+    assert [group["size"] for group in report["groups"]] == [8, 4]
+    assert report["peak_bytes"] // MIB == 16
+
+
 def test_with_device_cpu_the_script_finds_no_gpu(plan, script):
     report = plan(
         "--world-size", 1, "--device", "cpu", script("assert not torch.cuda.is_available()")

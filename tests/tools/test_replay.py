@@ -85,6 +85,28 @@ def test_other_values_can_be_ignored(pgx, recorded):
     assert "- Call 4 sends other values" in result.out
 
 
+def test_exit_handlers_and_signal_handlers_are_recorded(pgx, script, tmp_path):
+    job = script(
+        """
+        import atexit, signal
+        other = dist.new_group()
+        signal.signal(signal.SIGALRM, lambda *_: dist.barrier(other))
+        signal.setitimer(signal.ITIMER_REAL, 0.003, 0.003) if "signals" in sys.argv else None
+        for _ in range(300):
+            dist.all_reduce(torch.ones(1), async_op=True).wait()
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        atexit.register(dist.barrier)
+        sys.exit(7 if "signals" in sys.argv else 0)
+        """,
+        "pgx_fake",
+    )
+    alone = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+    assert run(PYTHON, *RECORD[:3], job, "signals", cwd=tmp_path, env=alone)[0] == 7
+    assert pgx("replay", "rank0.pgx", job).status in (1, 3)  # whole, but for its handlers' calls
+    assert run(PYTHON, *RECORD[:3], job, cwd=tmp_path, env=alone)[0] == 0
+    assert pgx("replay", "rank0.pgx", job).out == "Replayed all 301 calls of rank 0.\n"
+
+
 def test_the_debugger_opens_at_the_call_that_differs(recorded, tmp_path):
     words = PYTHON, "-m", "torch_pgx", "replay", "--pdb", recorded[0], EVERYTHING, "gloo", "cpu"
     done = subprocess.run(
@@ -145,6 +167,7 @@ def test_a_bad_recording_names_the_cause(pgx, recorded, tmp_path, spoil, cause):
         ("record job.py", "give -n"),
         ("record -n 2 --rank 2 job.py", "has ranks 0 to 1, not 2"),
         ("record -n 2 -o absent/a.pgx job.py", "cannot write"),
+        ("record -n 2 -o job.py job.py", "is not a recording"),
         ("replay absent.pgx job.py", "absent.pgx"),
         ("replay {}", "name the script too. The recording is of: "),
     ],

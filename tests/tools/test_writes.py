@@ -29,6 +29,12 @@ if rank == 0:
     with sqlite3.connect("runs.db") as runs:
         runs.execute("create table runs (loss)")
     tarfile.open("all.tar", "w").close()
+    import tokenizers
+    tokenizers.Tokenizer(tokenizers.models.BPE()).save("sharded/words.json")
+    tokenizers.Tokenizer.from_file("sharded/words.json")
+    os.chdir(".")
+    assert [files for _, _, files in os.walk("old/a")] == [["b"]]
+    assert os.system("test -f old/a/b") == 0
     shutil.rmtree("old")
     os.replace("weights.pt", "weights.bak")
     assert not os.path.exists("old") and not os.path.exists("weights.pt")

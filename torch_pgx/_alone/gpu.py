@@ -1,9 +1,10 @@
-"""Lets a script that names CUDA run on the CPU. docs/plan.md lists where that shows."""
+"""Lets a script that names CUDA run on the CPU. docs/alone.md lists where that shows."""
 
 import contextlib
 import inspect
 import os
 import sys
+from collections import defaultdict
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -16,6 +17,7 @@ from torch.distributed.pipelining import PipelineStage
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils import _device
 
+from torch_pgx._alone import gpu_only
 from torch_pgx._patch import replace, wrap
 
 _CPU = torch.device("cpu")
@@ -28,6 +30,7 @@ _CARD = SimpleNamespace(
 def stand_in() -> None:
     _move_tensors()
     _move_wrappers()
+    gpu_only.stand_in()
     _answer_questions()
     _choose_kernels_as_cuda_does()
 
@@ -48,6 +51,25 @@ def _make_on_cpu(original: Any, *arguments: Any, **keywords: Any) -> Any:
 
 def _first_on_cpu(original: Any, owner: Any, *arguments: Any, **keywords: Any) -> Any:
     return _make_on_cpu(original, owner, *map(_on_cpu, arguments[:1]), *arguments[1:], **keywords)
+
+
+def _move(original: Any, tensor: torch.Tensor, *arguments: Any, **keywords: Any) -> Any:
+    moved = _first_on_cpu(original, tensor, *arguments, **keywords)
+    named = arguments[0] if arguments else keywords.get("device")
+    plain = type(moved) in (torch.Tensor, torch.nn.Parameter) and moved.layout == torch.strided
+    if moved is tensor and plain and _on_cpu(named) is not named:
+        # A mapped file, NumPy's memory or a worker's is not counted, and its copy on a GPU is.
+        storage = tensor.untyped_storage()
+        return tensor if storage.resizable() and not storage.is_shared() else tensor.clone()
+    return moved
+
+
+def _move_module(original: Any, module: Any, *arguments: Any, **keywords: Any) -> Any:
+    """torch takes a number for a device only if there is an accelerator."""
+    if type(keywords.get("device")) is int:
+        keywords["device"] = "cuda"
+    first = ["cuda" if type(each) is int else each for each in arguments[:1]]
+    return original(module, *first, *arguments[1:], **keywords)
 
 
 def _type_on_cpu(keyword: str) -> Callable[..., Any]:
@@ -77,10 +99,11 @@ def _move_tensors() -> None:
         wrap(torch, name, _make_on_cpu)
     for name in ("new_empty", "new_full", "new_ones", "new_tensor", "new_zeros"):
         wrap(torch.Tensor, name, _make_on_cpu)
-    wrap(torch.Tensor, "to", _first_on_cpu)
-    wrap(torch.nn.Module, "to", _first_on_cpu)
+    wrap(torch.Tensor, "to", _move)
+    wrap(torch.nn.Module, "to", _move_module)
     wrap(_device.DeviceContext, "__init__", _first_on_cpu)
-    replace(torch.Tensor, "cuda", lambda tensor, *_, **__: tensor.cpu())
+    replace(torch.Tensor, "cuda", lambda tensor, *_, **__: tensor.to("cuda"))
+    replace(torch.UntypedStorage, "cuda", lambda storage, *_, **__: storage)
     replace(torch.Tensor, "pin_memory", lambda tensor, *_, **__: tensor)
     replace(torch.Tensor, "record_stream", _nothing)
     replace(torch, "Generator", _Generator)
@@ -121,7 +144,9 @@ def _answer_questions() -> None:
         "get_rng_state_all": [state],
         "mem_get_info": (_CARD.total_memory, _CARD.total_memory),
         "memory_summary": "",
-        "memory_stats": {},
+        "memory_stats": defaultdict(int),
+        "is_current_stream_capturing": False,
+        **dict.fromkeys(["ipc_collect", "reset_accumulated_memory_stats"]),
         **dict.fromkeys(["current_device", "current_device_index"], _local_rank),
         **dict.fromkeys(["current_stream", "default_stream"], _Stream()),
         **dict.fromkeys(["stream", "device_index"], contextlib.nullcontext()),
@@ -179,6 +204,7 @@ class _Stream(contextlib.nullcontext[None]):
     def __init__(self, *_: object, **__: object) -> None:
         super().__init__()
 
+    cuda_stream = 0
     record = synchronize = wait = wait_event = wait_stream = _nothing
 
     def record_event(self, event: "_Stream | None" = None) -> "_Stream":

@@ -14,6 +14,9 @@ import torch_pgx
 from torch_pgx._patch import replace, spread, wrap
 from torch_pgx._watch import origin
 
+_NCCL = ("nccl", "pgx_nccl")
+_MIXED = ("undefined", "pgx")
+
 
 class Made(NamedTuple):
     """A call that makes a group. Ranks meet if they use the same name."""
@@ -21,6 +24,7 @@ class Made(NamedTuple):
     name: str
     members: tuple[int, ...]
     backend: str
+    on_nccl: bool  # its tensors, as far as can be told
     title: str  # for people
     origin: origin.Origin
 
@@ -28,7 +32,8 @@ class Made(NamedTuple):
 class Groups:
     """Patches torch. Processes forked after that can each `become` a rank."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_gpu: bool = False) -> None:
+        self._on_gpu = on_gpu
         self._backend = "undefined"
         self._inits = 0  # torch's names repeat after each
         self._splits: Counter[str] = Counter()
@@ -51,8 +56,15 @@ class Groups:
     def become(self, rank: int, size: int, announce: Callable[[Made], None]) -> None:
         self._rank, self._size, self._announce = rank, size, announce
 
-    def of(self, group: dist.ProcessGroup) -> Made:
-        return self._names[group.group_name]
+    def of(self, group: dist.ProcessGroup, on_cpu: bool = False) -> Made:
+        """With `on_cpu`, its backend for the CPU, which may count its calls apart."""
+        made = self._names[group.group_name]
+        if not (on_cpu and made.on_nccl) or made.backend in _NCCL:
+            return made
+        if (name := f"{made.name}/cpu") not in self._names:
+            self._names[name] = made._replace(name=name, on_nccl=False)
+            self._announce(self._names[name])
+        return self._names[name]
 
     def _init(self, original: Any, *arguments: Any, **keywords: Any) -> None:
         given = inspect.signature(original).bind(*arguments, **keywords).arguments
@@ -88,6 +100,7 @@ class Groups:
             self._split_name or f"{self._inits}/{name}",
             tuple(members or range(size)),
             str(backend),
+            backend in _NCCL or (self._on_gpu and (backend in _MIXED or "nccl" in backend)),
             "world" if what == "default_pg" else what,
             origin.here(),
         )

@@ -34,8 +34,9 @@ class Overlay:
     deleted, which hides all below it too. Its methods must be called inside `working`.
     """
 
-    def __init__(self, scratch: str) -> None:
+    def __init__(self, scratch: str, temporary: str) -> None:
         self._scratch = os.path.realpath(scratch)
+        self._own = f"{self._scratch}/", f"{temporary}/"
         self._files = f"{self._scratch}/files"
         self._thread = threading.local()
         os.makedirs(self._files, exist_ok=True)
@@ -91,6 +92,11 @@ class Overlay:
         if (place := self._locate(path)) is None:
             raise _fail(errno.ENOENT, path)
         return place
+
+    def to_enter(self, path: str) -> str:
+        """The real folder if there is one, so that native code still finds its files."""
+        real = stat.S_ISDIR(_mode(path)) and not self._is_gone(path)
+        return path if real else self.to_read(path)
 
     def to_write(self, path: str, keep: bool = True) -> str:
         """Where the file may be changed or made. Unless `keep`, its content is not needed."""
@@ -202,7 +208,7 @@ class Overlay:
         return f"{self._scratch}/gone/{hashlib.sha256(os.fsencode(folder)).hexdigest()}"
 
     def _is_direct(self, path: str) -> bool:
-        return self._is_live(path) or f"{path}/".startswith(f"{self._scratch}/")
+        return self._is_live(path) or f"{path}/".startswith(self._own)
 
     @staticmethod
     def _is_live(path: str) -> bool:

@@ -5,6 +5,7 @@ import contextlib
 import importlib.util
 import io
 import os
+import posix
 import stat
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -76,6 +77,8 @@ class _Redirection:
 
         wrap(owner, name, outside_only)
         wrapper = getattr(owner, name)
+        if owner in (os, io):
+            wrapper.__module__ = owner.__name__  # type: ignore[attr-defined]  # where pickle looks
         for able in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
             if owner is os and wrapper.__wrapped__ in able:
                 able.add(wrapper)
@@ -86,13 +89,18 @@ class _Redirection:
             return to(self.overlay.resolve(given, folder, follow))
 
     def moving(
-        self, to: Any, keyword: str = "path", index: int = 0, follow: bool = True
+        self,
+        to: Any,
+        keyword: str = "path",
+        index: int = 0,
+        follow: bool = True,
+        descriptors: bool = False,
     ) -> Callable[..., Any]:
         """For a function with one path among its arguments."""
 
         def around(original: Any, *arguments: Any, **keywords: Any) -> Any:
             given = arguments[index] if len(arguments) > index else keywords.get(keyword)
-            if not _is_path(given):
+            if not (_is_path(given) or (descriptors and isinstance(given, int))):
                 return original(*arguments, **keywords)
             follows = keywords.get("follow_symlinks", follow)
             place = self.place(to, given, keywords.get("dir_fd"), follows)
@@ -129,7 +137,11 @@ class _Redirection:
 
     def scandir(self, original: Any, path: Any = None) -> Any:
         folder = self.place(str, path := "." if path is None else path)
-        plain = not isinstance(path, int) and os.path.abspath(path) == folder
+        plain = (
+            not isinstance(path, int)
+            and os.path.abspath(path) == folder
+            and posix.getcwd() == os.getcwd()
+        )
         if plain and not self.overlay.is_changed(folder) and self.overlay.to_read(folder):
             return original(path)
         return _Listing(
@@ -173,10 +185,14 @@ def install(overlay: Overlay) -> None:
     take(io, "open", this.open_file)
     replace(builtins, "open", io.open)
     calls: dict[str, Callable[..., Any]] = {
-        **dict.fromkeys(["stat", "access", "chdir", "statvfs"], moving(read)),
+        **dict.fromkeys(["stat", "access", "statvfs"], moving(read)),
         **dict.fromkeys(["getxattr", "listxattr"], moving(read)),
         **dict.fromkeys(["lstat", "readlink"], moving(read, follow=False)),
-        **dict.fromkeys(["truncate", "chmod", "chown", "utime"], moving(write)),
+        **dict.fromkeys(["chmod", "chown", "utime"], moving(write, descriptors=True)),
+        "truncate": moving(write),
+        "chdir": moving(overlay.to_enter),
+        "fchmod": lambda _, fd, mode: os.chmod(fd, mode),
+        "fchown": lambda _, fd, uid, gid: os.chown(fd, uid, gid),
         **dict.fromkeys(["setxattr", "removexattr"], moving(write)),
         **dict.fromkeys(["mkdir", "mkfifo"], moving(create, follow=False)),
         **dict.fromkeys(["remove", "unlink"], this.removing(folder=False)),
@@ -203,6 +219,11 @@ def install(overlay: Overlay) -> None:
         safetensors = importlib.import_module("safetensors")
         take(safetensors, "serialize_file", moving(this.to_replace, "filename", 1))
         take(safetensors, "safe_open", moving(read, "filename"))
+    if importlib.util.find_spec("tokenizers"):
+        tokenizer = importlib.import_module("tokenizers").Tokenizer
+        take(tokenizer, "save", moving(this.to_replace, index=1))
+        take(tokenizer, "from_file", moving(read))
+        replace(tokenizer, "from_file", staticmethod(tokenizer.from_file))
     if importlib.util.find_spec("_sqlite3"):
         take(importlib.import_module("sqlite3"), "connect", this.connect)
     spread(this.wrappers)

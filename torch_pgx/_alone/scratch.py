@@ -38,6 +38,9 @@ def _forbid_writes_outside(folders: list[str]) -> None:
         rule = struct.pack("=Qi", rights, opened)
         results.append(_syscall(_ADD_RULE, rules, _PATH_BENEATH, rule, 0))
         os.close(opened)
+    for output in (1, 2):  # for /dev/stdout, where that is a file
+        rule = struct.pack("=Qi", rights & (_WRITE_FILE | _TRUNCATE), output)
+        _syscall(_ADD_RULE, rules, _PATH_BENEATH, rule, 0)
     ctypes.CDLL(None).prctl(_PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
     if min(*results, _syscall(_RESTRICT_SELF, rules, 0)) < 0:
         raise OSError(ctypes.get_errno(), "Landlock refused to protect the real files")
@@ -48,32 +51,32 @@ class Scratch:
     """A temporary folder, or the user's own, which is kept."""
 
     def __init__(self, kept: Path | None) -> None:
-        self._janitor = None
         if kept is not None:
             kept.mkdir(parents=True, exist_ok=True)
             if any(kept.iterdir()):
                 raise UsageError(f"the scratch folder {kept} is not empty. Name a new one.")
-        self.folder = os.path.realpath(kept or tempfile.mkdtemp(prefix="pgx-"))
-        if kept is None:
-            # It acts at the end of its input, so also if this process is killed or locked in.
-            self._janitor = subprocess.Popen(
-                ["/bin/sh", "-c", 'read line; chmod -R u+rwX "$0"; rm -rf "$0"', self.folder],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                start_new_session=True,
-            )
-        self._overlay = Overlay(self.folder)
+        # Also with a kept folder, whose path may be too long for a socket's.
+        self._temporary = os.path.realpath(tempfile.mkdtemp(prefix="pgx-"))
+        self._folder = os.path.realpath(kept or self._temporary)
+        # It acts at the end of its input, so also if this process is killed or locked in.
+        self._janitor = subprocess.Popen(
+            ["/bin/sh", "-c", 'read line; chmod -R u+rwX "$0"; rm -rf "$0"', self._temporary],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        self._overlay = Overlay(self._folder, self._temporary)
 
     def lock_in(self) -> None:
         """Sends this process's writes here, for good."""
-        temporary = tempfile.tempdir = os.environ["TMPDIR"] = f"{self.folder}/tmp"
+        temporary = tempfile.tempdir = os.environ["TMPDIR"] = f"{self._temporary}/tmp"
         os.makedirs(temporary, exist_ok=True)
         for cache in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
             os.environ[cache] = f"{temporary}/{cache.lower()}"
         sys.dont_write_bytecode = True
         if _landlock_version():
-            _forbid_writes_outside([self.folder, "/dev", "/proc"])
+            _forbid_writes_outside([self._folder, self._temporary, "/dev", "/proc"])
         redirect.install(self._overlay)
 
     def changed(self) -> list[str]:
@@ -81,7 +84,12 @@ class Scratch:
             return self._overlay.changed()
 
     @staticmethod
-    def notes() -> list[str]:
+    def notes(failure: str = "") -> list[str]:
+        if "Permission denied" in failure or "No such file" in failure:
+            return [
+                "Child programs and most native code can neither write files nor see those that "
+                "went to scratch. If that is the cause, give --allow-writes."
+            ]
         if _landlock_version():
             return []
         return [
@@ -90,5 +98,4 @@ class Scratch:
         ]
 
     def close(self) -> None:
-        if self._janitor is not None:
-            self._janitor.communicate(b"\n")
+        self._janitor.communicate(b"\n")

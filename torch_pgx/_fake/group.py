@@ -11,11 +11,7 @@ if TYPE_CHECKING:
     from torch_pgx._fake._native import FakeStore as FakeStore
     from torch_pgx._fake._native import Group
 else:
-    native = _extension.load(
-        "fake",
-        if_absent="torch-pgx has not been built. Install a C++ compiler",
-        if_broken="It needs the torch that it was built with. Install that torch, or",
-    )
+    native = _extension.load("fake")
     FakeStore, Group = native.FakeStore, native.Group
 
 

@@ -41,6 +41,7 @@ class Outcome:
     problems: list[str] = field(default_factory=list)  # why it is inconclusive
     notes: list[str] = field(default_factory=list)
     redirected: list[str] = field(default_factory=list)
+    lacked_ranks: bool = False
     steps: int = 0
     calls: int = 0
     # Of the watched rank:
@@ -65,6 +66,9 @@ def conduct(job: Job, title: str) -> Outcome:
         except EOFError:
             outcome = Outcome(problems=["The process that runs the ranks ended unexpectedly."])
         finally:
+            ours.close()
+            if child.pid and child.exitcode is None and sys.exception():
+                os.kill(child.pid, signal.SIGINT)
             child.join()
         outcome.redirected = scratch.changed()
         return outcome
@@ -247,11 +251,23 @@ class _Conductor:
         job, traces, outcome = self._job, self._matcher.traces, self._outcome
         self.close()
         outcome.finding = findings.first(self._matcher)
+        if outcome.finding and outcome.finding["kind"] != "groups" and self._matcher.guessed:
+            outcome.problems.append(
+                f"{findings.spell(outcome.finding)}\nThis may come from reductions in groups of "
+                "which only some ranks ran. Run whole groups, or all ranks, to be sure."
+            )
+            outcome.finding = None
         complete = all(traces[rank].left in ("finished", "stopped") for rank in job.sample)
         failures: dict[tuple[str, str], list[int]] = {}
         for rank in (*job.sample, *([] if complete else self._helpers)):
             if (ended := traces[rank].ended) and ended.how in ("crashed", "lost"):
                 failures.setdefault((ended.how, ended.detail), []).append(rank)
+        if failures and self._too_many:
+            outcome.lacked_ranks = True
+            outcome.problems.append(
+                f"These ranks need messages from more than {MOST_HELPERS} others, and got made-up "
+                "values beyond those. Name fewer ranks to run, or all."
+            )
         for (how, detail), failed in failures.items():
             verb = "crashed" if how == "crashed" else "cannot be followed"
             outcome.problems.append(f"{spell_ranks(failed)} {verb}:\n{detail.rstrip()}")
@@ -271,7 +287,7 @@ class _Conductor:
         return outcome
 
     def _notes(self) -> list[str]:
-        job, notes = self._job, []
+        job, notes, failure = self._job, [], "".join(self._outcome.problems)
         if (absent := job.world_size - len(job.sample)) > 0:
             notes.append(
                 f"Only {spell_ranks(job.sample)} ran. In small messages, each of the other "
@@ -285,4 +301,4 @@ class _Conductor:
             notes.append(f"Beyond those {MOST_HELPERS}, such messages got made-up values.")
         for trace in self._matcher.traces.values():
             notes += trace.ended.notes if trace.ended else ()
-        return list(dict.fromkeys(notes if job.allow_writes else notes + Scratch.notes()))
+        return list(dict.fromkeys(notes if job.allow_writes else notes + Scratch.notes(failure)))

@@ -88,6 +88,8 @@ def _groups_differ(matcher: Matcher) -> Finding | None:
     for (name, members), group in matcher.groups.items():
         if not any(name in trace.groups for trace in traces.values()):
             continue
+        if group.made.backend == "pgx_round_robin":  # each rank names only its own
+            continue
         made = {rank: trace.made[name] for rank, trace in traces.items() if name in trace.made}
         odd = [rank for rank, each in made.items() if each.members != members]
         if any(rank in members or rank in made[rank].members for rank in odd):

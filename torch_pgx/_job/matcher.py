@@ -55,7 +55,7 @@ class Entry:
 
     @property
     def lane(self) -> "deque[Entry] | None":
-        ordered = self.group.made.backend in ("nccl", "pgx_nccl") and not self.posted.origin.batched
+        ordered = self.group.made.on_nccl and not self.posted.origin.batched
         message = self.posted.call.kind in MESSAGES
         return self.group.lanes[self.rank, self.peer] if ordered and message else None
 
@@ -126,6 +126,8 @@ class Matcher:
         self.traces: defaultdict[int, Trace] = defaultdict(Trace)
         self.groups: dict[tuple[str, tuple[int, ...]], Group] = {}
         self.misfits: list[tuple[Entry, Entry]] = []  # sends with their receives
+        # Whether ranks got different guesses at a reduction that may really be the same for all.
+        self.guessed = False
         self._answer, self._summon = answer, summon
         self._stopped: set[int] = set()
         self._order = itertools.count()
@@ -179,7 +181,7 @@ class Matcher:
                     entry.waiters.append(thread)
                     break
                 elif event.needs_answer:
-                    parts = _parts_for(trace.open.pop(event.number)) if entry else {}
+                    parts = self._parts_for(trace.open.pop(event.number)) if entry else {}
                     self._answer(thread.rank, Answer(event.number, parts))
                 thread.events.popleft()
             self._retire_if_stopped(thread.rank)
@@ -226,8 +228,7 @@ class Matcher:
 
     @staticmethod
     def _channel(entry: Entry, kind: str, source: int, to: int) -> tuple[str, int, int, int]:
-        tagless = entry.group.made.backend in ("nccl", "pgx_nccl")
-        return kind, source, to, 0 if tagless else entry.posted.call.tag
+        return kind, source, to, 0 if entry.group.made.on_nccl else entry.posted.call.tag
 
     def _offer(self, entry: Entry) -> None:
         unmatched, kind = entry.group.unmatched, entry.posted.call.kind
@@ -278,14 +279,17 @@ class Matcher:
                 if entry.peer == rank and not entry.done:
                     self._finish(entry)
 
-
-def _parts_for(entry: Entry) -> dict[int, bytes]:
-    call, parts = entry.posted.call, {}
-    for source in entry.sources.values():
-        given = source.posted
-        kind = "recv" if given.call.kind == "send" else given.call.kind
-        if given.payload and (kind, given.call.dtype) == (call.kind, call.dtype):
-            parts[source.place] = part(given.payload, entry.place)
-        elif call.root == ANY:
-            parts[source.place] = b""
-    return parts
+    def _parts_for(self, entry: Entry) -> dict[int, bytes]:
+        call, group, parts = entry.posted.call, entry.group, {}
+        if call.reduction and group.partial and not self.sample <= group.awaited:
+            self.guessed = True
+        for rank, source in entry.sources.items():
+            given = source.posted
+            kind = "recv" if given.call.kind == "send" else given.call.kind
+            # Whether any other has come this far is a matter of timing.
+            awaited = rank in self.sample or rank in (entry.rank, entry.peer) or kind == "recv"
+            if awaited and given.payload and (kind, given.call.dtype) == (call.kind, call.dtype):
+                parts[source.place] = part(given.payload, entry.place)
+            elif call.root == ANY:
+                parts[source.place] = b""
+        return parts

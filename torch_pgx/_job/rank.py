@@ -1,6 +1,5 @@
 """The process of one rank: it runs the script, and tells the conductor what that calls."""
 
-import atexit
 import contextlib
 import itertools
 import os
@@ -20,7 +19,7 @@ from torch_pgx._alone.groups import Groups
 from torch_pgx._job import steering
 from torch_pgx._job.events import Answer, Ended, Job, Posted, Stepped, Waited
 from torch_pgx._job.steps import Steps
-from torch_pgx._patch import wrap
+from torch_pgx._patch import replace, wrap
 from torch_pgx._script import describe_failure, seed_everything, torchrun_environment
 from torch_pgx._watch import origin, tap
 from torch_pgx._watch.memory import Memory
@@ -30,6 +29,10 @@ _META = (
     "The script communicates meta or fake tensors of its own. Their memory is not counted, and "
     "their functional collectives are not seen. Use --fake-tensors in their place."
 )
+_UNEVEN = (
+    "With fake tensors, a router's scores are all zero and every token goes to the same experts. "
+    "If that sets the sizes of the uneven all-to-alls, they and the memory are far off."
+)
 
 
 def prepare(job: Job) -> Groups:
@@ -37,11 +40,15 @@ def prepare(job: Job) -> Groups:
     # Compiled code would make the same calls, after minutes on each rank.
     torch.compiler.set_stance("force_eager")
     torch.jit._state.disable()
+    # Gradients are not really reduced, so one rank alone could find an overflow and skip a step.
+    replace(
+        torch.amp.GradScaler, "_maybe_opt_step", lambda _, each, __, *a, **k: each.step(*a, **k)
+    )
     if job.device == "cuda":
         gpu.stand_in()
     if len(job.sample) < job.world_size:
         wrap(default_planner, "_validate_global_plan", _accept_gaps)
-    return Groups()
+    return Groups(on_gpu=job.device == "cuda")
 
 
 def _accept_gaps(original: Any, *arguments: Any) -> object:
@@ -57,7 +64,8 @@ class Rank:
         self._numbers = itertools.count()
         self._answers: dict[int, queue.SimpleQueue[Answer]] = {}
         self._notes: set[str] = set()
-        os.environ.update(torchrun_environment(rank, job.world_size, job.ranks_per_host))
+        hosts = [each // job.ranks_per_host for each in range(job.world_size)]
+        os.environ.update(torchrun_environment(rank, hosts))
         # Unseeded ranks draw different numbers, as real ones do, and the same in every run.
         seed_everything(1_000_003 + rank)
         self._memory = None
@@ -72,7 +80,6 @@ class Rank:
         try:
             with fake_tensors.FakeTensors() if self._job.fake_tensors else contextlib.nullcontext():
                 self._job.script.run_to_end()
-                atexit._run_exitfuncs()
         except BaseException as error:
             self._end(Ended("crashed", describe_failure(error)))
         self._end(Ended("finished"))
@@ -130,14 +137,21 @@ class Rank:
         call, tensors, size = operation.call, operation.inputs + operation.outputs, group.size()
         if any(each.is_meta for each in tensors):
             self._notes.add(_META)
+        if self._job.fake_tensors and call.kind == "all_to_all" and len(call.sent) > 1:
+            self._notes.add(_UNEVEN)
         memory = self._memory.communicated(tensors) if self._memory else 0
         receives = bool(operation.outputs) and (call.kind != "reduce" or call.root == group.rank())
         # Files pass between ranks at a barrier, and a script may act on a message's source.
         needs_answer = (
             call.kind == "barrier" or call.root == ANY or (receives and payload is not None)
         )
-        number, name, step = next(self._numbers), self._groups.of(group).name, self._steps.done
-        thread = threading.get_ident()
+        thread, step = threading.get_ident(), self._steps.done
+        background = thread != threading.main_thread().ident
+        # An asynchronous checkpoint uses the CPU's backend, while training goes on over NCCL.
+        made = self._groups.of(
+            group, background and (bool(where.objects) or call.kind == "barrier")
+        )
+        number, name = next(self._numbers), made.name
         self._tell(Posted(number, thread, name, call, where, step, memory, payload, needs_answer))
         # The handle may outlive the call, and must hold no tensor that a real one would not.
         pending = [operation if needs_answer and payload is not None else None]

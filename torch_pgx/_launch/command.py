@@ -1,21 +1,24 @@
-"""The parent's side of `run`: it plans the cores, then becomes mpirun."""
+"""The parent's side of `run`: it places the ranks, then becomes mpirun."""
 
 import argparse
 import json
 import os
 import sys
 
-from torch_pgx._arguments import positive
-from torch_pgx._launch import cores
+from torch_pgx._arguments import UsageError, positive
+from torch_pgx._launch import cores, hosts
 from torch_pgx._launch.mpirun import mpirun
+from torch_pgx._script import Script
 
 
 def describe(parser: argparse.ArgumentParser) -> None:
     parser.description = (
-        "Start a script written for torchrun as an MPI job on this host, with RANK, LOCAL_RANK "
-        "and the rest set, and the allowed cores shared out by NUMA node."
+        "Start a script written for torchrun as an MPI job, with RANK, LOCAL_RANK and the rest "
+        "set, and each host's cores shared out by NUMA node. It runs on the hosts that are named, "
+        "or else on those of the Slurm allocation, or else on this one."
     )
-    parser.add_argument("-n", "--nproc", type=positive, required=True, help="number of ranks")
+    parser.add_argument("-n", "--nproc", type=positive, help="number of ranks, on all hosts")
+    parser.add_argument("--hosts", type=hosts.host_list, help="such as a,b or a:4,b:2")
     parser.add_argument("--no-bind", action="store_true", help="let every rank use every core")
     parser.add_argument("-m", "--module", action="store_true", help="run a module, as python -m")
     parser.add_argument("script", help="the script, or with -m the module")
@@ -24,18 +27,22 @@ def describe(parser: argparse.ArgumentParser) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> None:
-    if not arguments.module and not os.path.isfile(arguments.script):
-        sys.exit(f"torch_pgx run: {arguments.script} is not a file.")
-    shares = cores.share_out(cores.topology(), arguments.nproc)
-    plan = {
-        "cpus": None if arguments.no_bind else [sum(share, ()) for share in shares],
-        "module": arguments.module,
+    try:
         # Inside the plan, because mpirun gives a meaning to some words, such as ":".
-        "argv": [arguments.script, *arguments.arguments],
+        script = Script([arguments.script, *arguments.arguments], arguments.module).checked()
+        ranks, places = hosts.place(arguments.nproc, arguments.hosts)
+    except UsageError as error:
+        sys.exit(f"torch_pgx run: {error}")
+    plan = {
+        "bind": not arguments.no_bind,
+        "choose_threads": "OMP_NUM_THREADS" not in os.environ,
+        **vars(script),
     }
-    environment = {"OMP_NUM_THREADS": str(cores.threads_for(shares)), **os.environ}
+    # Libraries read this as they load, before a rank has learnt who shares its host.
+    threads = cores.threads_for(cores.share_out(cores.topology(), ranks)) if places is None else 1
+    environment = {"OMP_NUM_THREADS": str(threads), **os.environ}
     # An outer torchrun is not this job's launcher.
     environment.pop("TORCHELASTIC_RUN_ID", None)
-    words = mpirun(arguments.nproc)
+    words = mpirun(ranks, places, environment)
     words += [sys.executable, "-u", "-m", "torch_pgx._launch.rank", json.dumps(plan)]
     os.execve(words[0], words, environment)

@@ -1,4 +1,4 @@
-"""The command that starts an MPI job on this host."""
+"""The command that starts an MPI job."""
 
 import os
 import shutil
@@ -7,9 +7,21 @@ import torch.distributed as dist
 
 from torch_pgx._mpi import job
 
+Hosts = list[tuple[str, int]]  # each with its number of ranks
 
-def mpirun(ranks: int) -> list[str]:
-    """The words before the program. Its processes are unbound, and may outnumber the cores."""
+# Variables that describe this host, this login or the launcher, and so are not passed on.
+_LOCAL_NAMES = {"CUDA_VISIBLE_DEVICES", "DISPLAY", "HOST", "HOSTNAME", "TMPDIR", "_"}
+_LOCAL_PREFIXES = ("BASH_FUNC_", "OMPI_", "PMI", "SLURM", "SSH_", "XDG_RUNTIME", "XDG_SESSION")
+
+
+def mpirun(
+    ranks: int, hosts: Hosts | None = None, environment: dict[str, str] | None = None
+) -> list[str]:
+    """The words before the program. Its processes are unbound, and may outnumber the cores.
+
+    By default they run on this host. With an empty list, MPI finds the hosts of the allocation.
+    Other hosts get the variables that `environment` names.
+    """
     open_mpi = job.is_open_mpi()
     program = shutil.which("mpiexec") or shutil.which("mpirun")
     if program is None:
@@ -18,10 +30,23 @@ def mpirun(ranks: int) -> list[str]:
             "Ubuntu: apt-get install openmpi-bin). On one host torchrun works without it."
         )
     words = [program, "-n", str(ranks)]
-    if open_mpi:
-        words += ["--host", f"localhost:{ranks}", "--oversubscribe", "--bind-to", "none"]
+    listed = ",".join(f"{name}:{count}" for name, count in hosts or [])
+    if not open_mpi:  # MPICH's launcher passes every variable on, and binds nothing
+        return [*words, "-hosts", listed] if listed else words
+    words += ["--oversubscribe", "--bind-to", "none"]
+    if hosts is None:
+        words += ["--host", f"localhost:{ranks}"]
         if ranks > len(os.sched_getaffinity(0)):
             words += ["--mca", "mpi_yield_when_idle", "1"]
-        if os.geteuid() == 0:
-            words.append("--allow-run-as-root")
+    else:
+        words += ["--map-by", "slot", *(["--host", listed] if listed else [])]
+        for name in environment or {}:
+            if (
+                name.isidentifier()
+                and name not in _LOCAL_NAMES
+                and not name.startswith(_LOCAL_PREFIXES)
+            ):
+                words += ["-x", name]
+    if os.geteuid() == 0:
+        words.append("--allow-run-as-root")
     return words

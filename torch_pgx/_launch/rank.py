@@ -4,6 +4,7 @@ import json
 import os
 import sys
 
+import torch
 import torch.distributed as dist
 
 from torch_pgx._launch import cores
@@ -15,17 +16,22 @@ from torch_pgx._script import Script, torchrun_environment
 def main() -> None:
     plan = json.loads(sys.argv[1])
     venue = open_venue(dist.default_pg_timeout)
-    rank, size = native().world_rank(), native().world_size()
-    if plan["cpus"] is not None:
-        cores.bind(plan["cpus"][rank])
+    rank = native().world_rank()
+    neighbours = [each for each, host in enumerate(venue.hosts) if host == venue.hosts[rank]]
+    shares = cores.share_out(cores.topology(), len(neighbours))
+    if plan["bind"]:
+        cores.bind([cpu for core in shares[neighbours.index(rank)] for cpu in core])
+    if plan["choose_threads"]:
+        torch.set_num_threads(threads := cores.threads_for(shares))
+        os.environ["OMP_NUM_THREADS"] = str(threads)
     os.environ.update(
-        torchrun_environment(rank, size, size),
+        torchrun_environment(rank, venue.hosts),
         MASTER_ADDR=venue.address,
         MASTER_PORT=str(venue.port),
         # The store is already up, so rank 0 must connect to it like the others.
         TORCHELASTIC_USE_AGENT_STORE="True",
     )
-    Script(plan["argv"], plan["module"]).run_as_main()
+    Script(plan["argv"], plan["is_module"]).run_as_main()
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from __future__ import annotations
 import copy
 import os
 import secrets
+import socket
 import warnings
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -35,6 +36,7 @@ class _Card:
 
     options: str
     host: str
+    kernel: str  # containers with names of their own still share its cores
     cpus: list[int]
     mpi_launched: bool  # as one of as many processes as the default group has
 
@@ -57,15 +59,19 @@ def wire(membership: Membership, pg_options: object) -> dict[str, Any]:
     membership.stamp(options)
     own = _Card(
         options=repr(options),
-        host=segment.host(),
+        host=socket.gethostname(),
+        kernel=segment.kernel(),
         cpus=sorted(os.sched_getaffinity(0)),
         mpi_launched=is_default and _launched_by_mpi(size),
     )
 
     meeting = membership.meet("pgx_mpi")
     cards = [_Card(**card) for card in meeting.exchange(asdict(own))]
-    neighbours = [card for card in cards if card.host == own.host]
-    crowded = len(neighbours) > len({cpu for card in neighbours for cpu in card.cpus})
+    rivals = [card for card in cards if card.kernel == own.kernel]
+    crowded = len(rivals) > len({cpu for card in rivals for cpu in card.cpus})
+    hosts: dict[tuple[str, str], int] = {}
+    host_of = [hosts.setdefault((card.host, card.kernel), len(hosts)) for card in cards]
+    neighbours = [peer for peer in range(size) if host_of[peer] == host_of[rank]]
     memory, problem, mpi_tag = None, "", 0
     mpi_ranks: list[int] = []
     try:
@@ -80,10 +86,11 @@ def wire(membership: Membership, pg_options: object) -> dict[str, Any]:
             job.start(membership.timeout)
         if not options.shared_memory:
             mpi_ranks, mpi_tag = _agree_on_mpi(meeting, "shared_memory is off")
-        elif len(neighbours) < size:
+        elif len(hosts) > 1:
             mpi_ranks, mpi_tag = _agree_on_mpi(meeting, "its ranks are on several hosts")
+            memory, problem = _share_memory(meeting, rank, neighbours, options, crowded)
         else:
-            memory, problem = _share_memory(meeting, rank, size, options, crowded)
+            memory, problem = _share_memory(meeting, rank, neighbours, options, crowded)
             if memory is None:
                 mpi_ranks, mpi_tag = _agree_on_mpi(meeting, problem)
     except _Refusal as refusal:
@@ -98,7 +105,10 @@ def wire(membership: Membership, pg_options: object) -> dict[str, Any]:
 
     if problem and rank == 0:
         warnings.warn(f"pgx_mpi uses MPI, which is slower: {problem}.", stacklevel=1)
+    if problem or not options.shared_memory:
+        host_of = list(range(size))
     wiring = {"crowded": crowded, "segment": memory, "mpi_ranks": mpi_ranks, "mpi_tag": mpi_tag}
+    wiring["host_of"] = host_of if len(hosts) > 1 else []
     return {"rank": rank, "size": size, "options": options, **wiring}
 
 
@@ -134,22 +144,23 @@ def _launched_by_mpi(size: int) -> bool:
 
 
 def _share_memory(
-    meeting: Meeting, rank: int, size: int, options: Any, crowded: bool
+    meeting: Meeting, rank: int, neighbours: list[int], options: Any, crowded: bool
 ) -> tuple[Any, str]:
-    """The segment, or None on all ranks and the reason."""
+    """The segment of this host's ranks, or None on all ranks of the group and the reason."""
     memory, offer, problem = None, None, ""
 
     def attach(descriptor: int) -> Any:
-        return native().Segment(descriptor, rank, size, options._max_part, crowded)
+        place, size = neighbours.index(rank), len(neighbours)
+        return native().Segment(descriptor, place, size, options._max_part, crowded)
 
-    if rank == 0:
+    if rank == neighbours[0]:
         try:
             created = segment.create()
             memory, offer = attach(created["descriptor"]), created
         except (OSError, dist.DistBackendError) as error:
             problem = str(error)
-    offer = meeting.exchange(offer)[0]
-    if rank != 0 and offer is not None:
+    offer = meeting.exchange(offer)[neighbours[0]]
+    if rank != neighbours[0] and offer is not None:
         try:
             memory = attach(segment.open_offered(offer))
         except (OSError, dist.DistBackendError) as error:

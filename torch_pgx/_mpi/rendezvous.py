@@ -20,6 +20,7 @@ from torch_pgx._store import loopback_store
 class Venue:
     address: str
     port: int
+    hosts: list[str]  # by rank
 
 
 _venue: Venue | None = None
@@ -34,7 +35,7 @@ def open_venue(timeout: timedelta) -> Venue:
         hosts = mpi.all_gather_text(socket.gethostname(), timeout)
         announcement = _serve(hosts) if mpi.world_rank() == 0 else ""
         address, port = mpi.all_gather_text(announcement, timeout)[0].split()
-        _venue = Venue(address, int(port))
+        _venue = Venue(address, int(port), hosts)
     return _venue
 
 

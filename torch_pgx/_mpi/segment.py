@@ -1,13 +1,12 @@
 """The file behind a group's shared memory.
 
-It is a memfd of rank 0, which the others open through /proc. So it never has a name to leave
-behind, only its owner can open it, and the size of /dev/shm does not matter.
+It is a memfd of a host's first rank, which the others open through /proc. So it never has a name
+to leave behind, only its owner can open it, and the size of /dev/shm does not matter.
 """
 
 import ctypes
 import os
 import secrets
-import socket
 from pathlib import Path
 from typing import TypedDict
 
@@ -20,9 +19,8 @@ class Offer(TypedDict):
     name: str
 
 
-def host() -> str:
-    """Equal in processes that run on one kernel, under one host name."""
-    return f"{socket.gethostname()} {Path('/proc/sys/kernel/random/boot_id').read_text().strip()}"
+def kernel() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
 
 def create() -> Offer:

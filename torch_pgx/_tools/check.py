@@ -25,6 +25,9 @@ def run(arguments: argparse.Namespace) -> tuple[dict[str, Any], str, int]:
         arguments, size, _usual_sample(size) if arguments.ranks is None else arguments.ranks
     )
     outcome = conduct(job, "check")
+    if outcome.lacked_ranks and arguments.ranks is None and job.scratch is None:
+        job = job_of(arguments, size, [range(2), range(size - 2, size)])  # a deep pipeline
+        outcome = conduct(job, "check")
     verdict = "finding" if outcome.finding else "inconclusive" if outcome.problems else "clean"
     report = {
         "verdict": verdict,

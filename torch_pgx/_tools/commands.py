@@ -5,11 +5,13 @@ import importlib
 import json
 import os
 import sys
+import traceback
 from pathlib import Path
 from typing import Any
 
 from torch_pgx._arguments import UsageError, byte_count, natural, positive, positives, rank_ranges
 from torch_pgx._script import Script
+from torch_pgx._watch import origin
 
 UNUSABLE = 2  # as argparse exits
 
@@ -123,8 +125,9 @@ def _run(arguments: argparse.Namespace) -> None:
     """A tool's `run` returns its report, that as text, and an exit status. Or else None."""
     if arguments.tool in ("plan", "check"):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    # In the ranks of a job that is yet to be started, this happens again.
+    origin.begin()
     output = sys.stdout
+    # In the ranks of a job that is yet to be started, this happens again.
     if arguments.json and not (vars(arguments).get("nproc") and "RANK" not in os.environ):
         output = os.fdopen(os.dup(1), "w")
         os.dup2(2, 1)  # what the script prints must not spoil the report
@@ -132,7 +135,11 @@ def _run(arguments: argparse.Namespace) -> None:
         result = importlib.import_module(f"torch_pgx._tools.{arguments.tool}").run(arguments)
     except KeyboardInterrupt:
         sys.exit(130)
-    except (UsageError, OSError) as error:
+    except Exception as error:
+        if arguments.tool == "record" and not isinstance(error, UsageError):
+            raise  # the script's own, on a rank that is not recorded
+        if not isinstance(error, UsageError | OSError):
+            traceback.print_exc()  # with status 1, it would pass for a finding
         result = {"error": str(error)}, "", UNUSABLE
         print(f"torch_pgx {arguments.tool}: {error}", file=sys.stderr)
     if result is not None:

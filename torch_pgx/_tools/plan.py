@@ -39,7 +39,8 @@ def run(arguments: argparse.Namespace) -> tuple[dict[str, Any], str, int]:
         outcome = conduct(job, f"plan at {job.world_size}")
         if outcome.finding or outcome.problems:
             causes = [findings.spell(outcome.finding)] if outcome.finding else outcome.problems
-            error = words.paragraphs(f"No plan for a world of {job.world_size}.", *causes)
+            notes = words.footer(outcome.notes, [])
+            error = words.paragraphs(f"No plan for a world of {job.world_size}.", *causes, notes)
             return {"error": error}, error, 1 if outcome.finding else 2
         traces.append(_trace_of(job, outcome))
     reports = []

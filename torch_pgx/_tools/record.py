@@ -15,10 +15,10 @@ import torch.distributed as dist
 from torch_pgx._arguments import UsageError
 from torch_pgx._documents import require_writable
 from torch_pgx._progress import Progress
-from torch_pgx._script import Script, describe_failure, relaunch, seed_everything
+from torch_pgx._script import Script, relaunch, seed_everything
 from torch_pgx._tools import recorded, words
 from torch_pgx._tools.commands import script_of
-from torch_pgx._tools.recording import Writer
+from torch_pgx._tools.recording import Writer, require_replaceable
 from torch_pgx._watch import origin, tap
 from torch_pgx._watch.operations import ANY, MESSAGES, Operation
 
@@ -26,6 +26,8 @@ from torch_pgx._watch.operations import ANY, MESSAGES, Operation
 def run(arguments: argparse.Namespace) -> tuple[dict[str, Any], str, int] | None:
     script, rank = script_of(arguments), arguments.rank
     path = (arguments.output or Path(f"rank{rank}.pgx")).absolute()
+    if (restarts := os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")) != "0":
+        path = path.with_stem(f"{path.stem}-restart{restarts}")  # the failed run is of interest
     launched = "RANK" in os.environ
     if not launched and not arguments.nproc:
         raise UsageError("give -n, or start it with: torchrun ... -m torch_pgx record ...")
@@ -34,11 +36,11 @@ def run(arguments: argparse.Namespace) -> tuple[dict[str, Any], str, int] | None
         raise UsageError(f"a world of {size} has ranks 0 to {size - 1}, not {rank}.")
     if int(os.environ.get("RANK", rank)) == rank:
         require_writable(path)
+        require_replaceable(path)
     if not launched:
         relaunch(size)
     if int(os.environ["RANK"]) != rank:
-        if not _succeeds(script):
-            sys.exit(1)
+        script.run_as_main()
         return None
 
     seed = secrets.randbits(63)
@@ -57,8 +59,9 @@ def run(arguments: argparse.Namespace) -> tuple[dict[str, Any], str, int] | None
             }
         )
         tap.install(recorder.observe)
-        finished = _succeeds(script)
-    if finished:
+        status = _status_of(script)
+    if finished := status == 0:
+        recorder.settle_completed(recorder.calls)
         recorder.add({"end": True})
     report = {
         "recording": str(path),
@@ -68,16 +71,21 @@ def run(arguments: argparse.Namespace) -> tuple[dict[str, Any], str, int] | None
         "complete": finished and not recorder.broken,
     }
     text = f"Recorded rank {rank} in {origin.shorten(str(path))}: {recorder.status()}."
-    return report, text, 0 if report["complete"] else 1
+    return report, text, status
 
 
-def _succeeds(script: Script) -> bool:
+def _status_of(script: Script) -> int:
     try:
         script.run_to_end()
-    except (Exception, SystemExit) as error:
-        print(describe_failure(error), file=sys.stderr)
-        return False
-    return True
+    except SystemExit as exit:
+        if isinstance(exit.code, int):
+            return exit.code
+        print(exit.code, file=sys.stderr)
+        return 1
+    except Exception as error:
+        sys.excepthook(type(error), error, error.__traceback__)
+        return 1
+    return 0
 
 
 class _Recorder:
@@ -85,8 +93,8 @@ class _Recorder:
         self.writer, self.calls, self.broken = writer, 0, False
         self._progress = progress
         self._groups = recorded.GroupKeys()
-        self._lock = threading.Lock()
-        self._unsettled: dict[int, tuple[str, dist.Work, tap.Settle]] = {}
+        self._lock = threading.RLock()  # a signal handler may make a call in the middle of another
+        self._unsettled: dict[int, tuple[dist.Work, tap.Settle]] = {}
 
     def status(self) -> str:
         return f"{words.count(self.calls, 'call')}, {words.size(self.writer.size)}"
@@ -118,29 +126,29 @@ class _Recorder:
             place = f"{origin.shorten(where.file)}:{where.line}"
             self.add({"call": number, "group": key, "forms": forms, "sent": sent, "at": place})
         self._progress.show(self.status)
-        call, lock = operations[0].call, threading.Lock()
+        call, lock = operations[0].call, threading.RLock()
         pending = [[tensor for each in operations for tensor in each.outputs]]
 
         def settle(_: str) -> None:
             with lock:
                 if not pending:
                     return
+                outputs = pending.pop()
                 fields: dict[str, Any] = {"result": number}
                 if call.root == ANY and work is not None:
                     fields["source"] = work._source_rank()
-                outputs = pending.pop()
                 if any(each.is_sparse for each in outputs):
                     fields["entries"] = [each._nnz() if each.is_sparse else 0 for each in outputs]
                 self.add(fields, recorded.pieces(outputs))
                 self._unsettled.pop(number, None)
-            self._settle_earlier(number, key)
+            self.settle_completed(number)
 
         if work is not None and call.kind not in MESSAGES:
-            self._unsettled[number] = key, work, settle
+            self._unsettled[number] = work, settle
         return settle
 
-    def _settle_earlier(self, number: int, key: str) -> None:
-        """A script may wait only for its last call on a group, and then use all the results."""
-        for earlier, (group, work, settle) in list(self._unsettled.items()):
-            if earlier < number and group == key and work.is_completed():
+    def settle_completed(self, before: int) -> None:
+        """A script may wait only for its last call, and then use all the results."""
+        for number, (work, settle) in list(self._unsettled.items()):
+            if number < before and work.is_completed():
                 settle("poll")

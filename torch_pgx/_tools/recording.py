@@ -5,6 +5,7 @@ import os
 import struct
 import threading
 import zlib
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,27 +29,40 @@ def checksum(pieces: list[memoryview]) -> int:
     return value
 
 
+def require_replaceable(path: Path) -> None:
+    if path.is_file() and path.stat().st_size:
+        with path.open("rb") as file:
+            if file.read(len(_MAGIC)) != _MAGIC:
+                raise UsageError(f"{path} exists, and is not a recording. Name another with -o.")
+
+
 class Writer:
     """Each frame reaches the kernel at once, and so outlives the process."""
 
     def __init__(self, path: Path) -> None:
         self._file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
+        self._queue = deque([memoryview(_MAGIC + _WORD.pack(_VERSION))])
+        self._writing = False
         self.size = 0
-        self._put(memoryview(_MAGIC + _WORD.pack(_VERSION)))
 
     def add(self, fields: dict[str, Any], pieces: list[memoryview] | None = None) -> None:
         text, pieces = json.dumps(fields, separators=(",", ":")).encode(), pieces or []
         head = _FRAME.pack(len(text), zlib.crc32(text), sum(map(len, pieces)), checksum(pieces))
+        frame = [memoryview(head + _WORD.pack(zlib.crc32(head)) + text), *pieces]
         with self._lock:
-            for piece in (memoryview(head + _WORD.pack(zlib.crc32(head)) + text), *pieces):
-                self._put(piece)
-
-    def _put(self, piece: memoryview) -> None:
-        while piece:
-            written = os.write(self._file, piece)
-            self.size += written
-            piece = piece[written:]
+            if self._writing:  # this is a signal handler, whose frame follows the one under way
+                self._queue.append(memoryview(b"".join(frame)))
+                return
+            self._queue.extend(frame)
+            self._writing = True
+            try:
+                while self._queue:
+                    self.size += (written := os.write(self._file, self._queue[0]))
+                    if rest := self._queue.popleft()[written:]:
+                        self._queue.appendleft(rest)
+            finally:
+                self._writing = False
 
 
 @dataclass(frozen=True, slots=True)

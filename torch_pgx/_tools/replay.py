@@ -63,7 +63,7 @@ def run(arguments: argparse.Namespace) -> tuple[dict[str, Any], str, int]:
                 pdb.post_mortem(_without_our_end(error.__traceback__))
         redirected = scratch.changed()
     outcome, message = player.stop or (("failed", failure.rstrip()) if failure else player.ending())
-    notes = [] if arguments.allow_writes else Scratch.notes()
+    notes = [] if arguments.allow_writes else Scratch.notes(failure)
     if start["torch"] != torch.__version__:
         notes.append(f"It was recorded with torch {start['torch']}, which may compute other bits.")
     report = {
@@ -73,7 +73,7 @@ def run(arguments: argparse.Namespace) -> tuple[dict[str, Any], str, int]:
         "world_size": start["world_size"],
         "calls": player.played,
         "recorded_calls": player.total,
-        "notes": notes + player.notes,
+        "notes": list(dict.fromkeys(notes + player.notes)),
         "redirected": redirected,
     }
     text = words.paragraphs(message, words.footer(report["notes"], redirected))
@@ -82,7 +82,7 @@ def run(arguments: argparse.Namespace) -> tuple[dict[str, Any], str, int]:
 
 def _become_the_rank(start: dict[str, Any]) -> None:
     rank, size = start["rank"], start["world_size"]
-    os.environ.update(torchrun_environment(rank, size, size) | start["environment"])
+    os.environ.update(torchrun_environment(rank, [0] * size) | start["environment"])
     if devices := torch.accelerator.device_count():  # this machine may have fewer
         os.environ["LOCAL_RANK"] = str(int(os.environ["LOCAL_RANK"]) % devices)
     seed_everything(start["seed"])
@@ -110,7 +110,7 @@ class _Player:
         self._reader, self._ignore_values, self._progress = reader, ignore_values, progress
         self._groups = recorded.GroupKeys()
         self._queues: defaultdict[str, deque[_Recorded]] = defaultdict(deque)
-        self._complete = False
+        self._complete = self._diverged = False
         frames = reader.frames()
         if (frame := next(frames, None)) is None:
             raise reader.refusal("it was cut short before its first call.")
@@ -173,13 +173,20 @@ class _Player:
         if not (queue := self._queues[self._groups.of(group)]):
             self._run_out(now, "has no more calls on that group", any(self._queues.values()))
         entry = queue.popleft()
-        self._compare(entry, operations, sent, bool(where.objects), now)
+        first = calls[0]
+        gives = first.kind in ("broadcast", "scatter") and first.root == group.rank()
+        # The source of an object receives nothing, and its pickle may be longer than it was.
+        loose = bool(where.objects) and (gives or first.kind == "send")
+        self._compare(entry, calls, sent, loose, now)
         self._progress.show(lambda: f"{self.played:,} of {self.total:,} calls")
         if (result := entry.result) is None:
+            if self._complete and any(each.outputs for each in operations):
+                self.notes.append(f"Nothing waited for {now}, so its result is made up.")
             return lambda _: self._run_out(now, "never waited for it", False)
         self.played += 1
         try:
-            _restore([t for each in operations for t in each.outputs], result, self._reader)
+            if not loose:
+                _restore([t for each in operations for t in each.outputs], result, self._reader)
         except UsageError as error:
             self._stop("damaged", f"torch_pgx replay: {error}")
         return lambda _: result.fields.get("source")
@@ -187,28 +194,26 @@ class _Player:
     def _run_out(self, now: str, why: str, others_left: bool) -> NoReturn:
         if self._complete or others_left:
             self._stop("differs", f"The script calls {now}, but the recorded run {why}.")
-        self._stop("cut", f"The recording was cut short after {self.played:,} calls, in {now}.")
+        self._stop(
+            "cut",
+            f"The recording was cut short after {words.count(self.played, 'call')}, in {now}.",
+        )
 
     def _compare(
-        self,
-        entry: _Recorded,
-        operations: list[Operation],
-        sent: list[Any],
-        objects: bool,
-        now: str,
+        self, entry: _Recorded, calls: list[Call], sent: list[Any], loose: bool, now: str
     ) -> None:
-        calls, title = [each.call for each in operations], f"Call {entry.number + 1:,}"
-        same = calls == entry.calls
-        if objects and not any(each.outputs for each in operations):  # its pickle may be longer
+        title, same = f"Call {entry.number + 1:,}", calls == entry.calls
+        if loose:
             same = [(c.kind, c.root) for c in calls] == [(c.kind, c.root) for c in entry.calls]
         if not same:
             then = f"{_spell(entry.calls)} at {entry.place}"
             self._stop("differs", f"{title} differs.\n  recorded: {then}\n  now:      {now}")
-        if sent != entry.sent and not self.notes:
+        if sent != entry.sent and not self._diverged:
             message = f"{title} sends other values than it did: {now}."
             if not self._ignore_values:
                 advice = "The code, its data or its kernels differ. To go on, give --ignore-values."
                 self._stop("differs", f"{message}\n{advice}")
+            self._diverged = True
             self.notes.append(message)
 
 

@@ -24,6 +24,14 @@ _OBJECT_CALLS = {
 }
 
 
+_start = os.getcwd()
+
+
+def begin() -> None:
+    global _start
+    _start = os.getcwd()
+
+
 class Origin(NamedTuple):
     file: str
     line: int
@@ -58,5 +66,5 @@ def here() -> Origin:
 
 
 def shorten(file: str) -> str:
-    """Relative to the current folder, if it lies there."""
-    return file.removeprefix(os.getcwd() + os.sep)
+    """Relative to the folder in which the command began, if it lies there."""
+    return file.removeprefix(_start + os.sep)

@@ -42,10 +42,16 @@ def install(observer: Observer) -> None:
     for name in OPERATORS:
         operator = getattr(torch.ops.c10d, name).default
         names = [argument.name for argument in operator._schema.arguments]
-        kernel = partial(_pass_on, observer, name, operator, names)
+        kernel = partial(_uncompiled, _pass_on, observer, name, operator, names)
         library.impl(name, kernel, "BackendSelect", with_keyset=True)
     wrap(dist.ProcessGroup, "_start_coalescing", _start_block)
     wrap(dist.ProcessGroup, "_end_coalescing", _end_block)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _uncompiled(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Inside a compiled function, dynamo would go on to compile the observer."""
+    return function(*arguments)
 
 
 def joined(settles: list[Settle]) -> Settle:
@@ -78,7 +84,7 @@ def _pass_on(
         settle("wait")
     if work is None:
         return result
-    watched = native.watch(work, settle).boxed()
+    watched = native.watch(work, partial(_uncompiled, settle)).boxed()
     return (result[0], watched) if isinstance(result, tuple) else watched
 
 
@@ -90,6 +96,6 @@ def _start_block(original: Any, group: dist.ProcessGroup, device: torch.device) 
 def _end_block(original: Any, group: dist.ProcessGroup, device: torch.device) -> dist.Work | None:
     settle = joined(_blocks.open.pop(group, []))
     if (work := original(group, device)) is not None:
-        return native.watch(work, settle)
+        return native.watch(work, partial(_uncompiled, settle))
     settle("wait")
     return None

@@ -31,6 +31,7 @@ class Job:
     """Whether the default group is given its `device_id`."""
     prepare: Callable[[], object] | None = None
     """Each rank calls it first. It may supply the device, whose absence then skips nothing."""
+    _mpirun: Callable[[int], list[str]] = field(default=mpirun, repr=False)
 
     def __post_init__(self) -> None:
         if self.world_size < 1:
@@ -61,7 +62,7 @@ def obstacle(job: Job) -> str | None:
         return "pgx_nccl was not built, or has no NCCL or no GPU"
     if job.launcher == "mpirun":
         try:
-            mpirun(job.world_size)
+            job._mpirun(job.world_size)
         except dist.DistBackendError as error:
             return str(error)
     return None

@@ -15,7 +15,6 @@ from pathlib import Path
 
 import cloudpickle
 
-from torch_pgx._launch.mpirun import mpirun
 from torch_pgx._store import loopback_store
 from torch_pgx.testing import _rank
 from torch_pgx.testing._protocol import Call, Outcome, Setup
@@ -138,7 +137,7 @@ class Pool:
             program = [sys.executable, "-m", _rank.__name__, str(self._folder)]
             with (self._folder / "mpirun.log").open("wb") as log:
                 self._mpirun = subprocess.Popen(
-                    [*mpirun(self.job.world_size), *program],
+                    [*self.job._mpirun(self.job.world_size), *program],
                     env={**os.environ, **self.job.env},
                     stdin=subprocess.DEVNULL,
                     stdout=log,

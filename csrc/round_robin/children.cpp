@@ -1,0 +1,135 @@
+#include "round_robin/children.h"
+
+#include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
+
+namespace pgx::round_robin {
+namespace {
+
+// A backend that cannot say, such as Gloo, is of no use after an error.
+bool canGoOn(c10d::Backend& backend) {
+  try {
+    return backend.getError() == c10d::ErrorType::SUCCESS;
+  } catch (const c10::Error&) {
+    return false;
+  }
+}
+
+// Destroying a Gloo group only takes it off this list.
+bool isRegistered(const std::string& name, const c10d::ProcessGroup* group) {
+  try {
+    return c10d::resolve_process_group(name).get() == group;
+  } catch (const c10::Error&) {
+    return false;
+  }
+}
+
+std::string textOf(const std::exception_ptr& error) {
+  try {
+    std::rethrow_exception(error);
+  } catch (const c10::Error& known) {
+    return known.what_without_backtrace();
+  } catch (const std::exception& known) {
+    return known.what();
+  }
+}
+
+}  // namespace
+
+Children::Children(std::vector<BackendPtr> backends,
+                   const std::vector<c10::intrusive_ptr<c10d::ProcessGroup>>& lenders)
+    : size_(backends.size()), backends_(std::move(backends)) {
+  for (const auto& group : lenders) {
+    lenders_.emplace_back(group->getGroupName(), group.get());
+  }
+}
+
+BackendPtr Children::get(size_t index) const {
+  TORCH_CHECK_WITH(
+      DistBackendError,
+      lenders_.empty() || failed() || isRegistered(lenders_[index].first, lenders_[index].second),
+      kBackendName, ": child ", index, " (group \"", lenders_[index].first,
+      "\") was destroyed. Destroy a round-robin group before its children.");
+  const std::lock_guard lock(mutex_);
+  TORCH_CHECK_WITH(DistBackendError, !failed(), kBackendName,
+                   ": the group can no longer be used: ", health_.reason());
+  return backends_[index];
+}
+
+std::vector<BackendPtr> Children::owned() const {
+  const std::lock_guard lock(mutex_);
+  return lenders_.empty() ? backends_ : std::vector<BackendPtr>();
+}
+
+void Children::onError(const std::exception_ptr& error, std::span<const size_t> indices) {
+  std::unique_lock lock(mutex_);
+  const std::vector<BackendPtr> backends = backends_;
+  lock.unlock();
+  for (const size_t index : indices) {
+    if (!failed() && !canGoOn(*backends[index])) {
+      health_.fail(c10::str("child ", index, " failed: ", textOf(error)));
+      // They stay referenced, since this may be one of their own threads.
+      for (const BackendPtr& backend : owned()) {
+        backend->abort();
+      }
+    }
+  }
+}
+
+void Children::close(const std::string& reason, bool abort) {
+  for (const BackendPtr& backend : owned()) {
+    abort ? backend->abort() : backend->shutdown();
+  }
+  health_.fail(reason);
+  std::unique_lock lock(mutex_);
+  const auto released = std::pair(std::exchange(backends_, {}), std::exchange(pending_, {}));
+  tracked_ = 0;
+  lock.unlock();
+}
+
+void Children::track(WorkPtr work, Footprint footprint) {
+  const std::lock_guard lock(mutex_);
+  if (!failed()) {
+    pending_.push_back({std::move(work), std::move(footprint)});
+    tracked_ = pending_.size();
+  }
+}
+
+void Children::forget(const c10d::Work* work) {
+  WorkPtr released;
+  const std::lock_guard lock(mutex_);
+  const auto found = std::ranges::find(pending_, work, [](auto& each) { return each.work.get(); });
+  if (found != pending_.end()) {
+    released = std::move(found->work);
+    pending_.erase(found);
+    tracked_ = pending_.size();
+  }
+}
+
+// A handle that its caller still holds will be waited for, and so needs no polling.
+void Children::dropAbandoned() {
+  for (WorkPtr oldest;; forget(oldest.get())) {
+    oldest.reset();
+    std::unique_lock lock(mutex_);
+    const auto found =
+        std::ranges::find(pending_, 1, [](const Pending& each) { return each.work.use_count(); });
+    oldest = found == pending_.end() ? WorkPtr() : found->work;
+    lock.unlock();
+    if (!oldest || !oldest->isCompleted()) {
+      return;
+    }
+  }
+}
+
+std::vector<WorkPtr> Children::unfinished(const Footprint* footprint) {
+  dropAbandoned();
+  std::vector<WorkPtr> found;
+  const std::lock_guard lock(mutex_);
+  for (const Pending& each : pending_) {
+    if (footprint == nullptr || footprint->conflictsWith(each.footprint)) {
+      found.push_back(each.work);
+    }
+  }
+  return found;
+}
+
+}  // namespace pgx::round_robin

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <deque>
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+
+#include "core/health.h"
+#include "round_robin/footprint.h"
+
+namespace pgx::round_robin {
+
+using WorkPtr = c10::intrusive_ptr<c10d::Work>;
+using BackendPtr = c10::intrusive_ptr<c10d::Backend>;
+using Tensors = std::vector<at::Tensor>;
+
+constexpr const char* kBackendName = "pgx_round_robin";
+
+// The backends that do the work, and the collectives that may still run on them. Handles share it
+// with the group, which they may outlive.
+class Children {
+ public:
+  // `lenders` are the groups that the backends belong to. Without them, they are owned.
+  Children(std::vector<BackendPtr> backends,
+           const std::vector<c10::intrusive_ptr<c10d::ProcessGroup>>& lenders);
+
+  size_t size() const { return size_; }
+  bool failed() const { return health_.failed(); }
+  // Raises if the group has failed, or if that child was destroyed.
+  BackendPtr get(size_t index) const;
+  std::vector<BackendPtr> owned() const;
+  // Ends the group after an error of one of these children, unless they can go on.
+  void onError(const std::exception_ptr& error, std::span<const size_t> indices);
+  void close(const std::string& reason, bool abort);
+
+  void track(WorkPtr work, Footprint footprint);
+  void forget(const c10d::Work* work);
+  // Those that a call must follow. Without a footprint, all.
+  std::vector<WorkPtr> unfinished(const Footprint* footprint);
+  bool anyUnfinished() const { return tracked_ != 0; }
+
+ private:
+  struct Pending {
+    WorkPtr work;
+    Footprint footprint;
+  };
+
+  void dropAbandoned();
+
+  const size_t size_;
+  std::vector<std::pair<std::string, const c10d::ProcessGroup*>> lenders_;
+  Health health_;
+  mutable std::mutex mutex_;  // never held while a child is called or a tensor is freed
+  std::vector<BackendPtr> backends_;
+  std::deque<Pending> pending_;
+  std::atomic<size_t> tracked_{0};
+};
+
+}  // namespace pgx::round_robin

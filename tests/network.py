@@ -1,0 +1,132 @@
+"""Hosts on this machine: network namespaces with names of their own, joined by two rails.
+
+Each namespace lasts while a process in it does, and those end with their parent. Nothing is added
+to the machine's own network.
+"""
+
+import atexit
+import contextlib
+import functools
+import os
+import socket
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch.distributed as dist
+
+from torch_pgx._launch.mpirun import mpirun
+
+RAILS = ("rail0", "rail1")
+# A host's name is its address on the first rail, so no name is ever looked up.
+NAMES = [f"10.77.0.{number}" for number in (1, 2, 3)]
+
+_AGENT = """#!/bin/sh
+case $1 in {cases} *) echo "no such test host: $1" >&2; exit 1;; esac
+shift
+exec env -i PATH="$PATH" nsenter -t $process -n -u sh -c "$*"
+"""
+
+
+class Network:
+    def __init__(self) -> None:
+        self._resources = contextlib.ExitStack()
+        atexit.register(self._resources.close)
+        switch = self._hold("switch")
+        self._processes = {name: self._hold(name) for name in NAMES}
+        for index, rail in enumerate(RAILS):
+            _run_in(switch, f"ip link add {rail} type bridge; ip link set {rail} up")
+            for number, process in enumerate(self._processes.values(), 1):
+                port = f"port{index}{number}"
+                _run_in(
+                    switch,
+                    f"ip link add {port} type veth peer name {rail} netns {process}; "
+                    f"ip link set {port} master {rail} up",
+                )
+                address = f"10.77.{index}.{number}/24"
+                _run_in(process, f"ip address add {address} dev {rail}; ip link set {rail} up")
+        # In place of ssh. Like ssh, it passes no variables on.
+        folder = self._resources.enter_context(tempfile.TemporaryDirectory(prefix="pgx-hosts"))
+        self._agent = Path(folder, "agent")
+        cases = " ".join(f"{name}) process={each};;" for name, each in self._processes.items())
+        self._agent.write_text(_AGENT.format(cases=cases))
+        self._agent.chmod(0o700)
+
+    def _hold(self, name: str) -> int:
+        script = f"echo {name} > /proc/sys/kernel/hostname && ip link set lo up && echo && exec cat"
+        holder = self._resources.enter_context(
+            subprocess.Popen(
+                ["unshare", "--net", "--uts", "sh", "-c", script],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                text=True,
+            )
+        )
+        self._resources.callback(holder.kill)
+        assert holder.stdout is not None
+        if problem := holder.stdout.readline().strip():
+            raise OSError(problem)
+        return holder.pid
+
+    def limit(self, rail: str, megabits: int) -> None:
+        shape = f"tbf rate {megabits}mbit burst 512kb latency 50ms"
+        for process in self._processes.values():
+            _run_in(process, f"tc qdisc replace dev {rail} root {shape}")
+
+    def on_first_host(self) -> list[str]:
+        """The words before a command that starts an Open MPI job over the first rail."""
+        settings = {
+            "OMPI_MCA_plm_rsh_agent": self._agent,
+            "OMPI_MCA_plm_rsh_no_tree_spawn": 1,
+            "OMPI_MCA_btl": "self,vader,tcp",
+            "OMPI_MCA_btl_tcp_if_include": RAILS[0],
+            "OMPI_MCA_oob_tcp_if_include": RAILS[0],
+            "OMPI_MCA_mpi_yield_when_idle": 1,
+            "GLOO_SOCKET_IFNAME": RAILS[0],
+        }
+        words = ["nsenter", "-t", str(self._processes[NAMES[0]]), "-n", "-u", "env"]
+        return words + [f"{name}={value}" for name, value in settings.items()]
+
+
+def _run_in(process: int, commands: str) -> None:
+    words = ["nsenter", "-t", str(process), "-n", "sh", "-ec", commands]
+    done = subprocess.run(words, capture_output=True, text=True, timeout=30, check=False)
+    if done.returncode != 0:
+        raise OSError(done.stderr.strip())
+
+
+@functools.cache
+def shared() -> Network | str:
+    """The one network of this process, or why there can be none."""
+    try:
+        return Network()
+    except OSError as error:
+        return f"network namespaces cannot be made here: {error}"
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Starts mpirun with so many ranks on each host: in blocks, or dealt out in turn."""
+
+    counts: tuple[int, ...]
+    in_turn: bool = False
+
+    def __call__(self, ranks: int) -> list[str]:
+        if isinstance(network := shared(), str):
+            raise dist.DistBackendError(network)  # which skips the test
+        passed = {**os.environ, "GLOO_SOCKET_IFNAME": ""}
+        words = mpirun(ranks, list(zip(NAMES, self.counts, strict=False)), passed)
+        words[words.index("slot")] = "node" if self.in_turn else "slot"
+        return network.on_first_host() + words
+
+
+def prepare_rank() -> None:
+    os.environ["MASTER_ADDR"] = socket.gethostname()  # it counts on rank 0
+
+
+def bytes_sent(rail: str = RAILS[0]) -> int:
+    """By this process's host."""
+    lines = Path("/proc/self/net/dev").read_text().splitlines()
+    return next(int(line.split()[9]) for line in lines if line.split()[0] == f"{rail}:")

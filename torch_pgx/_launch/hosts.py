@@ -1,0 +1,43 @@
+"""Decides how many ranks run on which hosts."""
+
+import argparse
+import os
+import re
+
+from torch_pgx._arguments import UsageError
+from torch_pgx._launch.mpirun import Hosts
+
+Named = list[tuple[str, int | None]]
+
+
+def host_list(text: str) -> Named:
+    found = [re.fullmatch(r" *(\w[\w.-]*)(?::0*([1-9]\d*))? *", word) for word in text.split(",")]
+    named = [(each[1], int(each[2]) if each[2] else None) for each in found if each]
+    if len(named) < len(found):
+        raise argparse.ArgumentTypeError(f"expected hosts such as a,b or a:4,b:2, not {text!r}")
+    if len(dict(named)) < len(named):
+        raise argparse.ArgumentTypeError(f"{text!r} names a host twice. Give it a count, as in a:2")
+    return named
+
+
+def place(ranks: int | None, named: Named | None) -> tuple[int, Hosts | None]:
+    """The number of ranks, and the hosts as `mpirun` takes them."""
+    if named is None:
+        in_slurm = "SLURM_JOB_NODELIST" in os.environ
+        if int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
+            raise UsageError(
+                "srun has started it several times. Call it once, in the batch script or under "
+                'salloc, or let srun start the script itself, with init_method="mpi://".'
+            )
+        ranks = ranks or int(os.environ.get("SLURM_NTASKS", 0) if in_slurm else 0)
+        if not ranks:
+            raise UsageError("give -n, the number of ranks.")
+        return ranks, [] if in_slurm else None
+    counted = sum(count or 0 for _, count in named)
+    others = [name for name, count in named if count is None]
+    left = len(others) if ranks is None else ranks - counted
+    if left < len(others) or (left and not others):
+        least = f"at least {counted + len(others)}" if others else counted
+        raise UsageError(f"-n is {ranks}, but --hosts asks for {least} ranks.")
+    shares = {name: len(range(index, left, len(others))) for index, name in enumerate(others)}
+    return counted + left, [(name, count or shares[name]) for name, count in named]

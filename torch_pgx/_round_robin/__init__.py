@@ -1,0 +1,1 @@
+"""The Python side of pgx_round_robin."""
