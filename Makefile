@@ -10,7 +10,7 @@ export MAX_JOBS ?= $(shell nproc)
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 CPP = $(shell find csrc benchmarks tests -name "*.cpp" -o -name "*.h")
 
-.PHONY: demo test test-gpu bench bench-tools bench-doubles bench-gpu build-gpu lint format build toolchain mpi clean
+.PHONY: demo test test-gpu bench bench-tools bench-hosts bench-doubles bench-gpu build-gpu lint format build toolchain mpi clean
 
 demo: build
 	$(BIN)/python -m torch_pgx run -n 2 examples/train_distilgpt2.py $(ARGS)
@@ -23,6 +23,9 @@ bench: build
 
 bench-tools: build
 	$(BIN)/python -m benchmarks.tools $(ARGS)
+
+bench-hosts: build
+	$(BIN)/python -m benchmarks.hosts $(ARGS)
 
 bench-doubles: build
 	$(BIN)/python -m tests.doubles -m benchmarks.nccl --ranks 1 $(ARGS)

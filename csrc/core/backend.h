@@ -27,6 +27,8 @@ class Backend : public c10d::Backend {
   void setTimeout(Timeout timeout) override { timeout_ = timeout; }
   void setSequenceNumberForGroup() override {}  // every rank starts at zero
   uint64_t getSequenceNumberForGroup() override { return sequence_; }
+  // Gives queued calls `grace`, ends the rest with `reason`, and frees everything.
+  virtual void close(Timeout grace, const std::string& reason) = 0;
   void startCoalescing() override;
   WorkPtr endCoalescing() override;
 

@@ -39,8 +39,7 @@ class ProcessGroupMPIX : public Backend {
   // Lets queued collectives finish. Sends and receives that nobody waited for end with an error.
   void shutdown() override;
   void abort() override;
-  // Gives queued collectives `grace`, ends the rest with `reason`, and frees everything.
-  void close(Timeout grace, const std::string& reason);
+  void close(Timeout grace, const std::string& reason) override;
 
   bool usesSharedMemory() const { return usesSharedMemory_; }
   bool failed() const;

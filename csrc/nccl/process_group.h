@@ -39,7 +39,7 @@ class ProcessGroupNCCLX : public Backend {
   void shutdown() override { close(kForever, "it was destroyed."); }
   void abort() override { close(Timeout(0), "it was aborted."); }
   // Gives operations `grace`, ends the rest with `reason`, and frees everything.
-  void close(Timeout grace, const std::string& reason);
+  void close(Timeout grace, const std::string& reason) override;
 
   bool failed() const { return health_->failed(); }
   std::string failure() const { return failed() ? health_->reason() : ""; }

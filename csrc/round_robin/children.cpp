@@ -2,6 +2,8 @@
 
 #include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
 
+#include "core/backend.h"
+
 namespace pgx::round_robin {
 namespace {
 
@@ -69,6 +71,9 @@ void Children::onError(const std::exception_ptr& error, std::span<const size_t> 
       health_.fail(c10::str("child ", index, " failed: ", textOf(error)));
       // They stay referenced, since this may be one of their own threads.
       for (const BackendPtr& backend : owned()) {
+        if (auto* ours = dynamic_cast<pgx::Backend*>(backend.get())) {
+          ours->close(Timeout(0), health_.reason());  // so that its calls name the cause
+        }
         backend->abort();
       }
     }

@@ -78,7 +78,7 @@ class _Redirection:
         wrap(owner, name, outside_only)
         wrapper = getattr(owner, name)
         if owner in (os, io):
-            wrapper.__module__ = owner.__name__  # type: ignore[attr-defined]  # where pickle looks
+            wrapper.__module__ = owner.__name__  # where pickle looks
         for able in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
             if owner is os and wrapper.__wrapped__ in able:
                 able.add(wrapper)

@@ -40,7 +40,7 @@ class ProcessGroupRoundRobin(Managed, Group):
         self._settings = settings
         lenders = [each for each in settings.children if isinstance(each, dist.ProcessGroup)]
         self._owned = [] if lenders else backends
-        weights = settings.weights or [1] * len(backends) * (settings.policy == "stripes")
+        weights = settings.weights or [1.0] * len(backends) * (settings.policy == "stripes")
         uses_nccl = sum("nccl" in each.name() for each in backends) > 1
         one_at_a_time = uses_nccl and os.environ.get("NCCL_LAUNCH_ORDER_IMPLICIT") != "1"
         Group.__init__(
@@ -180,10 +180,11 @@ def round_robin(
             'new_group(backend="pgx_round_robin", pg_options=...).'
         )
     can_order = "sort_ranks" in inspect.signature(dist.new_group).parameters
+    in_order: dict[str, Any] = {"sort_ranks": False} if can_order else {}
     group: dist.ProcessGroup = dist.new_group(
         children.members_of(settings.children),
         backend="pgx_round_robin",
         pg_options=settings,
-        **{"sort_ranks": False} if can_order else {},
+        **in_order,
     )
     return group
