@@ -16,7 +16,7 @@ demo: build
 	$(BIN)/python -m torch_pgx run -n 2 examples/train_distilgpt2.py $(ARGS)
 
 test: build
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
 
 bench: build
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -1,8 +1,6 @@
 import os
 import tempfile
 
-import pytest
-
 from tests import doubles, jobs
 
 
@@ -11,9 +9,5 @@ def pytest_configure(config):
     logs = tempfile.TemporaryDirectory(prefix="pgx-logs")
     config.add_cleanup(logs.cleanup)
     os.environ["PGX_TEST_LOGS"] = logs.name
-
-
-@pytest.fixture(scope="session", autouse=True)
-def _built_doubles():
-    if not jobs.ON_GPU:
+    if not jobs.ON_GPU and not hasattr(config, "workerinput"):  # once, before xdist's workers
         doubles.build()

@@ -156,7 +156,7 @@ def thresholds(job):
         sizes = [layout[key] for key in ("one_shot", "eager", "packet", "part", "slot", "ring")]
         sizes += [32 * layout["slot"]] if cap else []  # where a broadcast reaches full steps
         return sorted({64, *sizes, size * layout["part"], 2 * layout["slot"]})
-    part = cap or 512 * 1024
+    part = cap or (252 if job in HOSTS else 512) * 1024
     sizes = [4000, min(part, 65536 // size), part, size * part]
     # The last ones are a broadcast's chunk and, when shrunk, the most in one MPI message.
     return sorted({*sizes, 4 * part, 8 * cap or part})

@@ -69,6 +69,7 @@ void bindGroup(py::module_& module) {
            py::arg("rank"), py::arg("size"), py::arg("crowded"), py::arg("segment"),
            py::arg("mpi_ranks"), py::arg("mpi_tag"), py::arg("host_of"), py::arg("options"))
       .def_property_readonly("uses_shared_memory", &Group::usesSharedMemory)
+      .def_property_readonly("uses_mpi", &Group::usesMpi)
       .def_property_readonly("options", &Group::getBackendOptions);
 }
 

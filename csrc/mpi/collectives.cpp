@@ -16,8 +16,9 @@ constexpr size_t kMostStages = 3;
 // answer, which queues behind the data that flows the other way, and that halves the bandwidth.
 constexpr size_t kNetworkPiece = 63 * KiB;
 
-size_t partFor(int size, size_t maxPart) {
-  const size_t part = std::min(maxPart == 0 ? 512 * KiB : maxPart, kChunkBudget / size);
+size_t partFor(int size, size_t maxPart, bool network) {
+  const size_t best = network ? 4 * kNetworkPiece : 512 * KiB;
+  const size_t part = std::min(maxPart == 0 ? best : maxPart, kChunkBudget / size);
   return std::max(roundDown(part, kCacheLine), kCacheLine);
 }
 
@@ -55,7 +56,7 @@ size_t commonBytes(const Collective& collective) {
 MpiCollectives::MpiCollectives(const Setup& setup, const Health& health)
     : rank_(setup.rank),
       size_(std::ssize(setup.mpiRanks)),
-      part_(partFor(size_, setup.maxPart)),
+      part_(partFor(size_, setup.maxPart, !setup.hostOf.empty())),
       together_(setup.hostOf.empty() ? eachAlone(size_) : setup.hostOf, rank_),
       apart_(eachAlone(size_), rank_),
       exchange_(setup.mpiRanks, setup.tag, health,
@@ -84,10 +85,12 @@ void MpiCollectives::dispatch() {
   const Collective& collective = *collective_;
   const Signature& signature = collective.signature;
   exchange_.begin(collective);
-  if (host_) {
-    host_->agree(collective, commonBytes(collective));
-  }
   placement_ = needsAllTerms(signature) ? &apart_ : &together_;
+  whole_ = commonBytes(collective);
+  // A reduce-scatter begins with one inside the host, which compares the calls just as well.
+  if (host_ && (signature.kind != Kind::ReduceScatter || placement_ == &apart_)) {
+    host_->agree(collective, whole_);
+  }
   chooseCombination();
   switch (signature.kind) {
     case Kind::Barrier:
@@ -372,6 +375,7 @@ void MpiCollectives::inHost(Kind kind, std::span<const Bytes> inputs,
     Collective stage = *collective_;
     stage.signature.kind = kind;
     stage.signature.root = root;
+    stage.whole = whole_;
     stage.inputs = inputs;
     stage.outputs = outputs;
     host_->run(stage);

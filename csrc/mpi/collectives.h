@@ -71,6 +71,7 @@ class MpiCollectives final : public Collectives {
   // Of the running collective.
   const Collective* collective_ = nullptr;
   const Placement* placement_ = nullptr;
+  size_t whole_ = 0;
   Reduction betweenHosts_ = Reduction::None;
   std::vector<double> factors_;      // by host
   std::vector<std::byte*> sources_;  // by host

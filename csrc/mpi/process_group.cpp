@@ -215,6 +215,10 @@ void ProcessGroupMPIX::setTimeout(Timeout timeout) {
   options_->timeout = timeout;
 }
 
+bool ProcessGroupMPIX::usesMpi() const {
+  return engine_->usesMpi;
+}
+
 bool ProcessGroupMPIX::failed() const {
   return engine_->health->failed();
 }

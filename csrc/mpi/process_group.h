@@ -42,6 +42,7 @@ class ProcessGroupMPIX : public Backend {
   void close(Timeout grace, const std::string& reason) override;
 
   bool usesSharedMemory() const { return usesSharedMemory_; }
+  bool usesMpi() const;
   bool failed() const;
 
  private:

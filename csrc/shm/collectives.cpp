@@ -14,7 +14,8 @@ uint64_t balanceOf(const Collective& collective, int rank, int size) {
   const auto edge = [](uint64_t from, uint64_t to, const Bytes* bytes) {
     return bytes == nullptr ? 0 : mix(mix(mix(0, from << 32 | to), bytes->size()), 0);
   };
-  uint64_t balance = 0;
+  // Each rank takes its own hash of the whole size from that of rank 0.
+  uint64_t balance = mix(0, collective.whole) * (rank == 0 ? size - 1 : -1);
   for (int peer = 0; peer < size && !inPlace(collective.signature.kind); ++peer) {
     balance += edge(rank, peer, collective.given(peer)) - edge(peer, rank, collective.taken(peer));
   }

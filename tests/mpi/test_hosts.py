@@ -76,6 +76,14 @@ def test_neighbours_that_disagree_are_named_by_their_ranks_in_the_group(job, ran
     dist.barrier()
 
 
+@pytest.mark.ranks(jobs.HOSTS[1])
+def test_neighbours_whose_first_chunks_are_alike_still_disagree(job, rank):
+    group, count = jobs.new_group(job, timeout=timedelta(milliseconds=300)), 64 * (2 + (rank == 1))
+    with pytest.raises(dist.DistBackendError, match="disagree" if rank < 3 else "waiting for"):
+        dist.reduce_scatter_single(torch.ones(count), torch.ones(4 * count), group=group)
+    dist.barrier()
+
+
 @pytest.mark.parametrize("in_slurm", [False, True])
 def test_the_launcher_spans_hosts(tmp_path, in_slurm):
     if isinstance(hosts := network.shared(), str):

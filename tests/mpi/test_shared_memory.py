@@ -204,9 +204,10 @@ def test_all_ranks_fall_back_to_mpi_if_one_has_no_shared_memory(device, rank, cu
 
 
 @pytest.mark.ranks(*jobs.mpi(3))
-def test_ranks_on_different_hosts_use_mpi(device, rank):
+def test_ranks_on_different_hosts_share_memory_only_with_their_neighbours(device, rank):
     with mock.patch.object(segment, "host", return_value=f"host {rank // 2}"):
         across, within = dist.new_group(), dist.new_group([0, 1])
-    assert not jobs.backend_of(across).uses_shared_memory
-    assert rank == 2 or jobs.backend_of(within).uses_shared_memory
+    assert jobs.backend_of(across).uses_shared_memory
+    assert jobs.backend_of(across).uses_mpi
+    assert rank == 2 or not jobs.backend_of(within).uses_mpi
     Case(across, device).start("all_reduce").verify()

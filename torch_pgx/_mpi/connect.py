@@ -9,7 +9,6 @@ from __future__ import annotations
 import copy
 import os
 import secrets
-import socket
 import warnings
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -59,7 +58,7 @@ def wire(membership: Membership, pg_options: object) -> dict[str, Any]:
     membership.stamp(options)
     own = _Card(
         options=repr(options),
-        host=socket.gethostname(),
+        host=segment.host(),
         kernel=segment.kernel(),
         cpus=sorted(os.sched_getaffinity(0)),
         mpi_launched=is_default and _launched_by_mpi(size),

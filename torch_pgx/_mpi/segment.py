@@ -7,6 +7,7 @@ to leave behind, only its owner can open it, and the size of /dev/shm does not m
 import ctypes
 import os
 import secrets
+import socket
 from pathlib import Path
 from typing import TypedDict
 
@@ -17,6 +18,10 @@ class Offer(TypedDict):
     pid: int
     descriptor: int
     name: str
+
+
+def host() -> str:
+    return socket.gethostname()
 
 
 def kernel() -> str:
