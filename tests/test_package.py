@@ -13,7 +13,8 @@ import torch
 import torch.distributed as dist
 defaults = dict(dist.Backend.default_device_backend_map)
 import torch_pgx
-assert {"pgx", "pgx_fake", "pgx_mpi", "pgx_nccl", "pgx_round_robin"} <= set(dist.Backend.backend_list)
+names = {"pgx", "pgx_fake", "pgx_mpi", "pgx_nccl", "pgx_round_robin"}
+assert names <= set(dist.Backend.backend_list)
 assert dist.Backend.default_device_backend_map == defaults
 assert "libmpi" not in open("/proc/self/maps").read()
 assert "_native" not in open("/proc/self/maps").read()

@@ -32,6 +32,7 @@ class Posted(NamedTuple):
     origin: Origin
     step: int  # optimizer steps so far
     memory: int  # the most bytes in use since the last call
+    in_place: bool  # an all-gather whose input lies in its output, and so is not copied
     payload: list[bytes] | None  # of a steering call: one part, one for each rank, or none
     needs_answer: bool
 

@@ -152,7 +152,12 @@ class Rank:
             group, background and (bool(where.objects) or call.kind == "barrier")
         )
         number, name = next(self._numbers), made.name
-        self._tell(Posted(number, thread, name, call, where, step, memory, payload, needs_answer))
+        in_place = (
+            call.kind == "all_gather"
+            and tensors[0].untyped_storage() is tensors[-1].untyped_storage()
+        )
+        facts = step, memory, in_place, payload, needs_answer
+        self._tell(Posted(number, thread, name, call, where, *facts))
         # The handle may outlive the call, and must hold no tensor that a real one would not.
         pending = [operation if needs_answer and payload is not None else None]
         lock, source = threading.Lock(), None

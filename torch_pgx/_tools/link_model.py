@@ -12,8 +12,10 @@ from torch_pgx._documents import Format
 
 FORMAT = Format("torch-pgx links", 1, "link model", "python -m torch_pgx links", 2**20)
 
+IN_PLACE = "all_gather_in_place"
 # The measured curve that serves each kind.
 CURVES = {
+    IN_PLACE: IN_PLACE,
     **{kind: kind for kind in ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")},
     **{"broadcast": "broadcast", "reduce": "broadcast", "barrier": "all_reduce"},
     **{"gather": "all_gather", "scatter": "all_gather", "send": "send", "recv": "send"},
@@ -44,6 +46,7 @@ class Link:
         if ranks == 1:
             return 0.0
         hops, share = _cost(kind, ranks)
+        kind = "all_gather" if kind == IN_PLACE and kind not in self.curves else kind
         if (curve := self.curves.get(CURVES[kind])) is None:
             return hops * self.latency_us / 1e6 + share * size / self.gb_per_s / 1e9
         measured_hops, measured_share = _cost(kind, 2 if CURVES[kind] == "send" else self.ranks)

@@ -96,6 +96,8 @@ def _measure(
 def _call(
     kind: str, whole: torch.Tensor, spare: torch.Tensor, group: dist.ProcessGroup
 ) -> Callable[[], object]:
+    if kind == link_model.IN_PLACE:
+        return collective("all_gather", whole, whole.chunk(group.size())[group.rank()], group)
     if kind != "send":
         return collective(kind, whole, spare, group)
     if (peer := group.rank() ^ 1) == group.size():

@@ -47,7 +47,7 @@ def run(arguments: argparse.Namespace) -> tuple[dict[str, Any], str, int]:
     for each in traces:
         seconds = None
         if links:
-            seconds = [links.seconds(e.kind, e.bytes, e.ranks, e.hosts) for e in each.events]
+            seconds = [event.seconds(links) for event in each.events]
         reports.append(plan_report.summarize(each, seconds))
         if arguments.trace:
             trace.write(_for_size(arguments.trace, each.world_size, len(traces)), each, seconds)
@@ -106,7 +106,11 @@ def _trace_of(job: Job, outcome: Outcome) -> trace.Trace:
         place = origin.shorten(posted.origin.file), posted.origin.line
         text = call.spell(members.__getitem__)
         what = call.kind, call.dtype, call.bytes
-        events.append(trace.Event(index, *what, *reach, posted.step, *place, text, posted.memory))
+        events.append(
+            trace.Event(
+                index, *what, *reach, posted.step, *place, text, posted.memory, posted.in_place
+            )
+        )
     notes = [_ON_GPU if job.device == "cuda" else _ON_CPU, *[_FAKE] * job.fake_tensors]
     return trace.Trace(
         job.world_size,

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch_pgx._arguments import UsageError
 from torch_pgx._documents import Format
-from torch_pgx._tools.link_model import CURVES
+from torch_pgx._tools.link_model import CURVES, IN_PLACE, LinkModel
 
 _FORMAT = Format("torch-pgx trace", 1, "trace", "python -m torch_pgx plan --trace", 2**29)
 _CATEGORY = "collective"
@@ -35,6 +35,11 @@ class Event:
     line: int
     call: str  # for people
     memory: int  # the most bytes in use since the last event
+    in_place: bool  # of an all-gather
+
+    def seconds(self, links: LinkModel) -> float:
+        kind = IN_PLACE if self.in_place else self.kind
+        return links.seconds(kind, self.bytes, self.ranks, self.hosts)
 
 
 @dataclass(frozen=True)
