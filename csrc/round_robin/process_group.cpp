@@ -84,7 +84,8 @@ WorkPtr ProcessGroupRoundRobin::inTurn(c10::Device device, Call call) {
   if (!work) {
     return work;
   }
-  return c10::make_intrusive<RoutedWork>(std::move(work), children_, RoutedWork::Indices{index});
+  return c10::make_intrusive<RoutedWork>(std::move(work), children_, RoutedWork::Indices{index},
+                                         device.is_cpu());
 }
 
 WorkPtr ProcessGroupRoundRobin::inStripes(const Stripes& stripes, const Plan& plan) {
@@ -116,7 +117,8 @@ WorkPtr ProcessGroupRoundRobin::inStripes(const Stripes& stripes, const Plan& pl
     begin = end;
   }
   return c10::make_intrusive<RoutedWork>(joinWorks(rank_, std::move(works)), children_,
-                                         std::move(indices), stripes.ending());
+                                         std::move(indices), plan.device.is_cpu(),
+                                         stripes.ending());
 }
 
 WorkPtr ProcessGroupRoundRobin::barrier(const c10d::BarrierOptions& opts) {
@@ -127,7 +129,7 @@ WorkPtr ProcessGroupRoundRobin::barrier(const c10d::BarrierOptions& opts) {
   auto ending = std::make_unique<RoutedWork::Ending>();
   ending->finish = [earlier = children_->unfinished(nullptr)] {
     for (const WorkPtr& work : earlier) {
-      work->isCompleted();  // moves its results into place
+      work->wait();  // moves its results into place
     }
   };
   c10d::BarrierOptions each = opts;
@@ -140,7 +142,7 @@ WorkPtr ProcessGroupRoundRobin::barrier(const c10d::BarrierOptions& opts) {
     indices.push_back(index);
   }
   WorkPtr work = c10::make_intrusive<RoutedWork>(joinWorks(rank_, std::move(works)), children_,
-                                                 std::move(indices), std::move(ending));
+                                                 std::move(indices), false, std::move(ending));
   if (!opts.asyncOp) {
     work->wait();
   }
@@ -154,8 +156,8 @@ WorkPtr ProcessGroupRoundRobin::message(int tag, Call call) {
   if (!work || (coalesces_ && inBlock())) {
     return work;
   }
-  return keep(
-      c10::make_intrusive<RoutedWork>(std::move(work), children_, RoutedWork::Indices{index}));
+  return keep(c10::make_intrusive<RoutedWork>(std::move(work), children_,
+                                              RoutedWork::Indices{index}, false));
 }
 
 WorkPtr ProcessGroupRoundRobin::callChild(size_t index, Call call) {
@@ -227,7 +229,8 @@ WorkPtr ProcessGroupRoundRobin::endCoalescing() {
   }
   WorkPtr work = callInOrder(0, device, [](c10d::Backend& child) { return child.endCoalescing(); });
   if (work) {
-    work = c10::make_intrusive<RoutedWork>(std::move(work), children_, RoutedWork::Indices{0});
+    work =
+        c10::make_intrusive<RoutedWork>(std::move(work), children_, RoutedWork::Indices{0}, false);
     children_->track(work, std::exchange(blockFootprint_, {}));
   }
   return work;

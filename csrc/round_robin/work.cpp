@@ -14,7 +14,11 @@ bool RoutedWork::isCompleted() {
 
 bool RoutedWork::wait(std::chrono::milliseconds timeout) {
   try {
-    inner_->wait(timeout);
+    // Some of Gloo's handles write their result in every wait. On a GPU, each orders its stream.
+    if (!waited_) {
+      inner_->wait(timeout);
+      waited_ = onCpu_;
+    }
   } catch (...) {
     // A wait that only gave up leaves the call pending.
     if (timeout == kNoTimeout || inner_->isCompleted()) {

@@ -15,12 +15,13 @@ class RoutedWork final : public c10d::Work {
     std::function<void()> finish;
   };
 
-  RoutedWork(WorkPtr inner, std::shared_ptr<Children> children, Indices indices,
+  RoutedWork(WorkPtr inner, std::shared_ptr<Children> children, Indices indices, bool onCpu,
              std::unique_ptr<Ending> ending = nullptr)
       : c10d::Work(-1, inner->retrieveOpType()),
         inner_(std::move(inner)),
         children_(std::move(children)),
         indices_(std::move(indices)),
+        onCpu_(onCpu),
         ending_(std::move(ending)) {}
 
   bool isCompleted() override;
@@ -42,7 +43,9 @@ class RoutedWork final : public c10d::Work {
   const WorkPtr inner_;
   const std::shared_ptr<Children> children_;
   const Indices indices_;
+  const bool onCpu_;
   const std::unique_ptr<Ending> ending_;
+  std::atomic<bool> waited_{false};
   std::once_flag finished_;
 };
 

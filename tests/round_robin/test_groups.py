@@ -113,6 +113,18 @@ def test_unwaited_calls_on_overlapping_memory_keep_their_order(rank, backend):
     assert gathered.tolist() == [9, 9, 9]
 
 
+def test_a_late_wait_does_not_undo_a_later_call():
+    """Gloo's reduce-scatter copies its result in wait(), and does so in every one."""
+    group, part = owning(["gloo"] * 2), torch.zeros(4)
+    work = dist.reduce_scatter_single(part, torch.ones(12), group=group, async_op=True)
+    dist.all_reduce(part, group=group)
+    work.wait()
+    assert part.tolist() == [9] * 4
+    dist.reduce_scatter_single(part, torch.ones(12), group=group, async_op=True)
+    dist.barrier(group)
+    assert part.tolist() == [3] * 4
+
+
 def test_a_barrier_covers_every_child(rank):
     group, tensors = owning(["gloo"] * 3), [torch.ones(10**6) for _ in range(3)]
     for tensor in tensors:
