@@ -10,13 +10,16 @@ export MAX_JOBS ?= $(shell nproc)
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 CPP = $(shell find csrc benchmarks tests -name "*.cpp" -o -name "*.h")
 
-.PHONY: demo test test-gpu bench bench-tools bench-hosts bench-doubles bench-gpu build-gpu lint format build toolchain mpi clean
+.PHONY: demo test test-all test-gpu bench bench-tools bench-hosts bench-doubles bench-gpu build-gpu lint format build toolchain mpi clean
 
 demo: build
 	$(BIN)/python -m torch_pgx run -n 2 examples/train_distilgpt2.py $(ARGS)
 
 test: build
-	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadfile -m "not slow" $(ARGS)
+
+test-all: build
+	$(BIN)/python -m pytest $(ARGS)
 
 bench: build
 	$(BIN)/python -m benchmarks $(ARGS)

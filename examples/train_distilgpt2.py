@@ -74,6 +74,8 @@ def train(name: str, backend: str, batches: list[torch.Tensor]) -> tuple[list[fl
         dist.all_reduce(total, group=group)
         losses.append(total.item() / dist.get_world_size())
         progress.set_postfix(loss=f"{losses[-1]:.3f}")
+    # If DDP is the last to hold a Gloo group, it can hang: it ends Gloo's threads under the GIL.
+    del model
     dist.destroy_process_group(group)
     return losses, statistics.median(seconds)
 

@@ -140,7 +140,8 @@ FULL = (
     + HOSTS
 )
 SHRUNK = tiny_shm(2, 3, 4) + tiny_mpi(3)
-WIDE = both(7, 16)
+WIDE = shm(7, 16)
+WIDE_MPI = mpi(7, 16)
 
 
 def thresholds(job):

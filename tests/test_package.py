@@ -37,6 +37,7 @@ def test_importing_registers_the_backend_and_nothing_else():
     assert run(PYTHON, "-c", IMPORT) == (0, "")
 
 
+@pytest.mark.slow
 def test_without_mpi_and_nccl_the_package_installs_and_says_what_is_missing(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "*.so"))

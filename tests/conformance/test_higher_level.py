@@ -76,6 +76,7 @@ def test_functional_collectives_are_right(group, device):
 
 
 @pytest.mark.ranks(*jobs.both(2), timeout=400)
+@pytest.mark.slow
 def test_functional_collectives_are_right_when_compiled(group, device):
     # Without these, most of the time goes into probing the processor and precompiling headers.
     with inductor.patch({"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False}):
@@ -123,6 +124,7 @@ def test_sparse_tensors_of_different_shapes_are_refused(group, device, rank):
 
 
 @pytest.mark.ranks(*jobs.both(2), timeout=400)
+@pytest.mark.slow
 def test_more_than_two_billion_elements_are_handled(device, rank):
     # A period that divides no power of two, so that a wrapped offset shows.
     row = torch.arange(1_000_008, device=device).remainder(61).to(torch.int8)

@@ -62,6 +62,12 @@ def test_a_wide_group_gets_every_operation_right(group, device):
         case.start(name).verify()
 
 
+@pytest.mark.slow
+@pytest.mark.ranks(*jobs.WIDE_MPI, timeout=300)
+def test_a_wide_group_over_mpi_gets_every_operation_right(group, device):
+    test_a_wide_group_gets_every_operation_right(group, device)
+
+
 @pytest.mark.ranks(
     *jobs.both(4),
     *jobs.tiny_shm(4),

@@ -75,6 +75,6 @@ def test_pgx_works_where_there_is_no_gpu(group):
 def test_pgx_uses_mpi_between_hosts_under_an_mpi_launcher(device, rank, monkeypatch):
     monkeypatch.setattr(segment, "host", lambda: f"host {rank}")
     dist.init_process_group("pgx", init_method="mpi://")
-    assert not dist.group.WORLD._get_backend(torch.device("cpu")).uses_shared_memory
+    assert dist.group.WORLD._get_backend(torch.device("cpu")).uses_mpi
     assert works(dist.group.WORLD, "cpu")
     assert works(dist.group.WORLD, device)

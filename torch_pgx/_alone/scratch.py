@@ -1,6 +1,7 @@
 """The folder that takes a script's writes, and the kernel's guard on all other places."""
 
 import ctypes
+import multiprocessing
 import os
 import struct
 import subprocess
@@ -72,6 +73,7 @@ class Scratch:
         """Sends this process's writes here, for good."""
         temporary = tempfile.tempdir = os.environ["TMPDIR"] = f"{self._temporary}/tmp"
         os.makedirs(temporary, exist_ok=True)
+        vars(multiprocessing.current_process())["_config"].pop("tempdir", None)  # its own copy
         for cache in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
             os.environ[cache] = f"{temporary}/{cache.lower()}"
         sys.dont_write_bytecode = True
