@@ -1,12 +1,12 @@
 """Making and ending round-robin groups, and where their calls go."""
 
 import copy
+import ctypes
 import gc
 import os
 import pickle
 import time
 from datetime import timedelta
-from pathlib import Path
 
 import pytest
 import torch
@@ -258,10 +258,18 @@ def test_a_gloo_timeout_ends_the_group(rank):
 
 @pytest.mark.ranks(Job(1, "gloo"), timeout=300)
 def test_a_thousand_groups_leave_no_thread_descriptor_or_memory():
+    class Heap(ctypes.Structure):
+        _fields_ = (("fields", ctypes.c_size_t * 10),)
+
+    mallinfo2 = ctypes.CDLL(None).mallinfo2
+    mallinfo2.restype = Heap
+
     def census():
         gc.collect()
-        pages = int(Path("/proc/self/statm").read_text().split()[1])
-        return len(os.listdir("/proc/self/task")), len(os.listdir("/proc/self/fd")), pages * 4096
+        # Not the resident size, which counts library pages that the kernel drops and reads again.
+        heap = mallinfo2()
+        used = heap.fields[4] + heap.fields[7]  # hblkhd and uordblks
+        return len(os.listdir("/proc/self/task")), len(os.listdir("/proc/self/fd")), used
 
     for turn in range(1100):
         group = owning(["gloo", "pgx_mpi"], policy="stripes", stripe_from=0)
