@@ -78,4 +78,4 @@ mpi: toolchain
 	touch $@
 
 clean:
-	rm -rf build torch_pgx/*/*.so
+	rm -rf build torch_pgx/*/*.so torch_pgx/_built.json

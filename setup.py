@@ -1,6 +1,7 @@
 """Builds the C++ backends against the torch that is installed."""
 
 import importlib.util
+import json
 import os
 import re
 import shlex
@@ -16,8 +17,10 @@ try:
     from torch.utils.cpp_extension import BuildExtension, CppExtension, include_paths
 except ImportError:
     sys.exit(
-        "torch-pgx is compiled against the torch that you use. Install torch first, then run:\n"
-        "  pip install setuptools ninja && pip install --no-build-isolation ."
+        "torch-pgx must be compiled against the torch that you use, and this build cannot see one. "
+        "pip hides it unless told otherwise. Install torch, then run:\n"
+        "  pip install 'setuptools>=77' ninja\n"
+        "  pip install --no-build-isolation PATH_OR_URL_OF_TORCH_PGX"
     )
 
 ROOT = Path(__file__).resolve().parent
@@ -92,6 +95,16 @@ def nccl_flags() -> list[str] | None:
     ]
 
 
+class Build(BuildExtension):
+    """Also notes what was built, and for which torch. torch_pgx/_extension.py reads that."""
+
+    def run(self) -> None:
+        super().run()
+        names = [f"pgx{each.name.split('.')[1]}" for each in self.extensions]
+        record = Path(self.get_ext_fullpath("torch_pgx._built")).with_name("_built.json")
+        record.write_text(json.dumps({"torch": torch.__version__, "backends": sorted(names)}))
+
+
 def extensions() -> list[Extension]:
     mpi, nccl = mpi_flags(), nccl_flags()
     includes = [flag[2:] for flag in mpi or [] if flag.startswith("-I")] + include_paths()
@@ -127,4 +140,4 @@ def extensions() -> list[Extension]:
     return found
 
 
-setup(ext_modules=extensions(), cmdclass={"build_ext": BuildExtension})
+setup(ext_modules=extensions(), cmdclass={"build_ext": Build})

@@ -18,12 +18,6 @@ OPERATIONS = ["all_reduce", "reduce_scatter", "all_gather", "broadcast", "all_to
 Call = Callable[[], object]
 
 
-def bus_factor(operation: str, ranks: int) -> float:
-    if operation in ("broadcast", "send_recv"):
-        return 1
-    return (2 if operation == "all_reduce" else 1) * (ranks - 1) / ranks
-
-
 @dataclass
 class Problem:
     tensor: torch.Tensor  # that receives the result

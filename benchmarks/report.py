@@ -6,8 +6,8 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from benchmarks.collectives import bus_factor
 from benchmarks.peers import ADD, NOTHING, Row
+from torch_pgx._collectives import bus_factor
 
 
 def medians(rows: list[Row]) -> list[Row]:

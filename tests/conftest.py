@@ -9,5 +9,6 @@ def pytest_configure(config):
     logs = tempfile.TemporaryDirectory(prefix="pgx-logs")
     config.add_cleanup(logs.cleanup)
     os.environ["PGX_TEST_LOGS"] = logs.name
+    os.environ["TORCH_PGX_HISTORY_DIR"] = logs.name
     if not jobs.ON_GPU and not hasattr(config, "workerinput"):  # once, before xdist's workers
         doubles.build()

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+from dataclasses import replace
 
 import torch
 import torch.distributed as dist
@@ -60,6 +61,8 @@ HOSTS = [
     _across("tinyhosts3+1", _TINY, 3, 1),
     _across("tinyhosts1+1+1", _TINY, 1, 1, 1),
 ]
+# For tensors that would be tens of thousands of shrunken pieces.
+UNSHRUNK_HOSTS = _across("hosts1+1+1", None, 1, 1, 1)
 
 _RoundRobin = round_robin.Options
 _TURNS = _RoundRobin(["pgx_mpi"] * 2)
@@ -91,6 +94,11 @@ def prepare_accelerator():
     if torch.cuda.device_count() < int(os.environ["WORLD_SIZE"]):
         # NCCL refuses two ranks on one GPU, unless it takes them for different hosts.
         os.environ.update(NCCL_HOSTID=f"pgx-rank-{os.environ['RANK']}", NCCL_NET="Socket")
+
+
+def prepare_debugging():
+    dist.set_debug_level_from_env()
+    prepare_accelerator()
 
 
 def accelerated(*sizes, backend, name="", **fields):
@@ -129,6 +137,12 @@ def uses_nccl(group, device):
     backend = group._get_backend(device)
     return "pgx_nccl" in [each.name() for each in (backend, *getattr(backend, "_owned", []))]
 
+
+# Forked ranks have imported torch by the time that they get the variable.
+_DETAIL = {"env": {"TORCH_DISTRIBUTED_DEBUG": "DETAIL"}, "prepare": prepare_debugging}
+DETAIL = [
+    replace(job, name=f"{job.name}detail", **_DETAIL) for job in both(2) + nccl(2) + stripes(2)
+]
 
 FULL = (
     both(1, 2, 3, 4)

@@ -6,10 +6,12 @@ from typing import TYPE_CHECKING, Any
 import torch as _torch
 import torch.distributed as _dist
 
-from torch_pgx import _creators
+from torch_pgx import _creators, _extension
+from torch_pgx._lifecycle import write_history as write_history
 from torch_pgx._mpi import rendezvous as _rendezvous
 from torch_pgx._mpi.loader import is_mpi_available as is_mpi_available
 from torch_pgx._nccl.library import is_nccl_available as is_nccl_available
+from torch_pgx._prepared import prepare as prepare
 
 if TYPE_CHECKING:
     from torch_pgx._fake.group import FakeStore as FakeStore
@@ -21,6 +23,8 @@ if TYPE_CHECKING:
     from torch_pgx._round_robin.group import round_robin as round_robin
 
 __version__ = "0.1.0"
+
+_extension.require_same_torch()
 
 # Parts of torch take a listed device for one that exists. Counting does not start CUDA.
 _present = ["cpu", "cuda"] if _torch.cuda.device_count() else ["cpu"]

@@ -3,6 +3,7 @@
 import argparse
 import re
 import sys
+from collections.abc import Callable, Sequence
 
 
 class UsageError(ValueError):
@@ -30,6 +31,26 @@ def natural(text: str) -> int:
 
 def positives(text: str) -> list[int]:
     return [positive(word.strip()) for word in text.split(",")]
+
+
+def byte_counts(text: str) -> list[int]:
+    return [byte_count(word.strip()) for word in text.split(",")]
+
+
+def names(text: str) -> list[str]:
+    found = [word.strip().lower() for word in text.split(",")]
+    if not all(word.isidentifier() for word in found):
+        raise argparse.ArgumentTypeError(f"expected names with commas between them, not {text!r}")
+    return found
+
+
+def some_of(choices: Sequence[str]) -> Callable[[str], list[str]]:
+    def parse(text: str) -> list[str]:
+        if unknown := [name for name in names(text) if name not in choices]:
+            raise argparse.ArgumentTypeError(f"{unknown[0]!r} is not one of {', '.join(choices)}")
+        return list(dict.fromkeys(names(text)))
+
+    return parse
 
 
 def rank_ranges(text: str) -> list[range]:

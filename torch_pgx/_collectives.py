@@ -7,19 +7,28 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+KINDS = ("all_reduce", "all_gather", "reduce_scatter", "broadcast", "reduce", "all_to_all")
+
+# torch 2.13 renamed these.
+all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+
+def bus_factor(kind: str, ranks: int) -> float:
+    """Turns bytes a second into the bus bandwidth of nccl-tests."""
+    passes = {"all_reduce": 2, "all_gather": 1, "reduce_scatter": 1, "all_to_all": 1}
+    return passes[kind] * (ranks - 1) / ranks if kind in passes else 1
+
 
 def collective(
     kind: str, whole: torch.Tensor, spare: torch.Tensor, group: dist.ProcessGroup | None = None
-) -> Callable[..., Any]:
+) -> "partial[Any]":
     """A call of that size, which takes `group` and `async_op`. `spare` is as large as `whole`."""
     part = spare[: len(whole) // dist.get_world_size(group)]
-    # torch 2.13 renamed these.
-    gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-    scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
     calls: dict[str, Callable[..., Any]] = {
         "all_reduce": partial(dist.all_reduce, whole),
-        "all_gather": partial(gather, whole, part),
-        "reduce_scatter": partial(scatter, part, whole),
+        "all_gather": partial(all_gather_single, whole, part),
+        "reduce_scatter": partial(reduce_scatter_single, part, whole),
         "broadcast": partial(dist.broadcast, whole, group_src=0),
         "reduce": partial(dist.reduce, whole, group_dst=0),
         "all_to_all": partial(dist.all_to_all_single, whole, spare[: len(whole)]),

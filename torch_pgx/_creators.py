@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import sys
+import traceback
 import warnings
 import weakref
 from collections.abc import Mapping
@@ -31,7 +33,7 @@ def pgx_mpi(request: Request, options: object) -> Any:
 
     backend = ProcessGroupMPIX(Membership.of(request), options)
     partner = _partner(request, backend, "pgx_nccl")
-    return backend if partner is None else _combine(request, backend, partner)
+    return _unwrapped(request, backend) if partner is None else _combine(request, backend, partner)
 
 
 def pgx_nccl(request: Request, options: object) -> Any:
@@ -39,7 +41,7 @@ def pgx_nccl(request: Request, options: object) -> Any:
 
     backend = ProcessGroupNCCLX(Membership.of(request), options)
     partner = _partner(request, backend, "pgx_mpi")
-    return backend if partner is None else _combine(request, partner, backend)
+    return _unwrapped(request, backend) if partner is None else _combine(request, partner, backend)
 
 
 def pgx(request: Request, options: object) -> dist.ProcessGroup:
@@ -65,6 +67,24 @@ def pgx_round_robin(request: Request, options: object) -> dist.ProcessGroup:
     from torch_pgx._round_robin.group import by_device
 
     return _whole(request, by_device(Membership.of(request), options))
+
+
+def _unwrapped(request: Request, backend: Any) -> Any:
+    """Under TORCH_DISTRIBUTED_DEBUG=DETAIL, a whole group if it has no other backend.
+
+    torch would wrap the backend in checks that refuse uneven calls, hide its methods, and make each
+    call wait for all ranks before it is checked. `compare_calls` stands in for them.
+    """
+    if dist.get_debug_level() != dist.DebugLevel.DETAIL:
+        return backend
+    # The request does not say which backends the group has. Only torch's frame does.
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    helper = next((f for f in frames if f.f_code.co_name == "_new_process_group_helper"), None)
+    config = helper and helper.f_locals.get("backend_config")
+    names = config.get_device_backend_map() if config else {}
+    if set(names.values()) != {backend.name()}:
+        return backend
+    return _whole(request, dict.fromkeys(names, backend))
 
 
 def _whole(request: Request, backends: Mapping[str, Managed]) -> dist.ProcessGroup:

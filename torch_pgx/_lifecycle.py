@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import atexit
+import os
+import sys
 import weakref
 from dataclasses import dataclass, replace
 from datetime import timedelta
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 import torch.distributed as dist
 
+from torch_pgx._history import keeping
 from torch_pgx._meeting import Meeting
 
 if TYPE_CHECKING:
@@ -84,7 +88,13 @@ class Managed:
 
         def _close(self, grace: timedelta, reason: str) -> None: ...
 
-    def _open(self, membership: Membership) -> None:
+        @staticmethod
+        def _write_histories(folder: str) -> None: ...
+
+    def _open(self, membership: Membership, *, alone: bool = False) -> None:
+        """`alone` says that the other ranks do not exist."""
+        run = _open[0]._run if _open else None
+        self._run: str = keeping.keep(self, membership, run, alone=alone)
         self._membership = membership
         self._splits = 0
         self._last_split: tuple[dist.Store, Managed | None] | None = None
@@ -132,8 +142,22 @@ class Managed:
         raise NotImplementedError
 
 
+def write_history(folder: str | os.PathLike[str] | None = None) -> Path:
+    """Write out the last calls of every open group, for `python -m torch_pgx check --history`.
+
+    Any thread may call it, and no other rank need. It also covers the other ranks of this host.
+    Returns the folder, by default the one that a failure would use.
+    """
+    if not (groups := list(_open)):
+        raise ValueError("write_history: no group of torch_pgx is open.")
+    path = Path(keeping.folder_of(groups[0]._run) if folder is None else folder).absolute()
+    groups[0]._write_histories(str(path))
+    return path
+
+
 @atexit.register
 def _close_open_groups() -> None:
     # Helper threads must end before the interpreter does.
+    longest = timedelta(seconds=1) if hasattr(sys, "last_value") else timedelta.max
     for group in _open:
-        group._close(group._EXIT_GRACE, "the process is exiting.")
+        group._close(min(group._EXIT_GRACE, longest), "the process is exiting.")

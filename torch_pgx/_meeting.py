@@ -5,6 +5,7 @@ import itertools
 import json
 import secrets
 import time
+from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -65,17 +66,17 @@ class Meeting:
         keys = [self._key(rank) for rank in range(1, self._size)]
         if not keys:
             return []
-        try:
-            self._store.wait(keys, self._timeout)
-        except RuntimeError as error:
+        for _ in self._polls():
+            if self._store.check(keys):
+                break
+        else:
             missing = [rank for rank, key in enumerate(keys, 1) if not self._store.check([key])]
-            raise self._timed_out(f"ranks {missing}") from error
+            raise self._timed_out(f"ranks {missing}")
         return [value.decode() for value in self._store.multi_get(keys)]
 
     def _ask(self, entry: str) -> str:
-        start = time.monotonic()
         written = None
-        while (waited := time.monotonic() - start) < self._timeout.total_seconds():
+        for _ in self._polls():
             if self._round == 0 and self._store.check(["pgx/token"]):
                 self._token = self._store.get("pgx/token").decode()
             if self._token is not None:
@@ -86,8 +87,15 @@ class Meeting:
                     answer = self._store.get(self._key()).decode()
                     if self._nonce in answer:
                         return answer
-            time.sleep(min(0.0002 + waited / 8, 0.1))
         raise self._timed_out("the other ranks")
+
+    def _polls(self) -> Iterator[None]:
+        """Until the timeout. Ctrl-C would not interrupt a store's own wait."""
+        start = time.monotonic()
+        yield
+        while (waited := time.monotonic() - start) < self._timeout.total_seconds():
+            time.sleep(min(0.0001 + waited / 8, 0.1))
+            yield
 
     def _timed_out(self, whom: str) -> Exception:
         return dist.DistBackendError(

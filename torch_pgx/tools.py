@@ -10,7 +10,17 @@ import sys as _sys
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
-__all__ = ["ToolError", "check", "links", "plan", "read_trace", "record", "replay", "sweep"]
+__all__ = [
+    "ToolError",
+    "check",
+    "check_history",
+    "links",
+    "plan",
+    "read_trace",
+    "record",
+    "replay",
+    "sweep",
+]
 
 _Path = str | _os.PathLike[str]
 _Ranks = Iterable[int] | Literal["all"]
@@ -90,6 +100,11 @@ def check(
 ) -> dict[str, Any]:
     """Whether the job would hang. Its "verdict" is "clean", "finding" or "inconclusive"."""
     return _run("check", **locals())
+
+
+def check_history(*paths: _Path) -> dict[str, Any]:
+    """Why a real job failed or hung, from the folders or files with its last calls."""
+    return _run("check", args=["--history", *map(_os.path.abspath, paths)])
 
 
 def record(

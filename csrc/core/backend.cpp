@@ -1,9 +1,11 @@
 #include "core/backend.h"
 
 #include <ATen/DeviceAccelerator.h>
+#include <c10/util/ScopeExit.h>
 
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
+#include "core/profile.h"
 #include "core/work.h"
 
 namespace pgx {
@@ -11,7 +13,10 @@ namespace pgx {
 using WorkPtr = Backend::WorkPtr;
 
 Backend::Backend(std::string name, int rank, int size, Timeout timeout)
-    : c10d::Backend(rank, size), name_(std::move(name)), timeout_(timeout) {}
+    : c10d::Backend(rank, size),
+      name_(std::move(name)),
+      history_(std::make_shared<History>(rank, size)),
+      timeout_(timeout) {}
 
 void Backend::requirePairs(Kind kind, size_t inputs, size_t outputs) const {
   TORCH_CHECK_VALUE(inputs != 0 && inputs == outputs, name_, ": ", name(kind),
@@ -36,6 +41,10 @@ void Backend::fill(Request& request, Timeout timeout, Describe describe) const {
 
 WorkPtr Backend::submit(Describe describe, Timeout timeout, bool async) {
   const bool inBlock = coalescer_.load() == std::this_thread::get_id();
+  if (inBlock && block_.captures) {
+    fill(block_.batch, timeout, describe);
+    return nullptr;
+  }
   if (inBlock && supportsCoalescing()) {
     addToBatch(describe, timeout);
     // The block's own handle stands for the call, as in torch's NCCL backend.
@@ -52,17 +61,70 @@ WorkPtr Backend::submit(Describe describe, Timeout timeout, bool async) {
 }
 
 WorkPtr Backend::number(Request& request) {
-  if (std::ranges::all_of(request.operations,
-                          [](const Operation& each) { return isMessage(each.signature.kind); })) {
-    return start(request);
+  const auto isCollective = [](const Operation& each) { return !isMessage(each.signature.kind); };
+  const size_t collectives = std::ranges::count_if(request.operations, isCollective);
+  const size_t messages = request.operations.size() - collectives;
+  const bool collective = collectives != 0;
+  // The messages of a mixed batch differ from rank to rank, and are left out.
+  Logbook::Entry entry{.operations = 0};
+  for (const Operation& operation : request.operations) {
+    if (isCollective(operation) != collective) {
+      continue;
+    }
+    if (entry.operations++ == 0) {
+      entry.signature = operation.signature;
+      entry.tag = operation.tag;
+    }
+    for (const at::Tensor& tensor : operation.input.tensors) {
+      entry.inputBytes += bytesIn(tensor);
+    }
+    for (const at::Tensor& tensor : operation.output.tensors) {
+      entry.outputBytes += bytesIn(tensor);
+    }
   }
-  request.sequence = ++sequence_;
+  request.sequence = entry.sequence = collective ? ++sequence_ : 0;
+  Logbook& log = history_->log;
+  request.line = log.begin(entry);
   try {
-    return start(request);
+    WorkPtr work =
+        isProfiling() ? profile(*this, request, [&] { return start(request); }) : start(request);
+    for (size_t i = 0; messages != 0 && i < request.operations.size(); ++i) {
+      if (const Signature& signature = request.operations[i].signature; isMessage(signature.kind)) {
+        log.countMessage(signature.root);
+      }
+    }
+    return work;
   } catch (const c10::ValueError&) {
-    --sequence_;  // nothing was sent, and the other ranks will count the corrected call
+    sequence_ -= collective;  // nothing was sent, and the other ranks will count the corrected call
+    log.end(request.line, Logbook::State::Refused);
     throw;
+  } catch (...) {
+    log.end(request.line, Logbook::State::Failed);
+    raiseToCaller(std::current_exception());
   }
+}
+
+Request Backend::capture(c10::function_ref<void()> call) {
+  std::thread::id nobody;
+  TORCH_CHECK_VALUE(coalescer_.compare_exchange_strong(nobody, std::this_thread::get_id()), name_,
+                    ": prepare: the group has a coalescing block open, or another thread is "
+                    "preparing a call. Prepare it before.");
+  const auto release = c10::make_scope_exit([&] {
+    block_ = {};
+    coalescer_ = std::thread::id();
+  });
+  block_.captures = true;
+  call();
+  TORCH_CHECK_VALUE(block_.batch.operations.size() == 1, name_,
+                    ": prepare: the call did not reach the backend. Give it plain tensors.");
+  return std::move(block_.batch);
+}
+
+WorkPtr Backend::repeat(Request& request) {
+  TORCH_CHECK_VALUE(coalescer_.load() != std::this_thread::get_id(), name_,
+                    ": a prepared call cannot be part of a coalescing block. Make it outside.");
+  request.timeout = timeout();
+  return number(request);
 }
 
 // An exception that leaves a block makes torch skip its end, and then drop this group's later
@@ -224,6 +286,22 @@ WorkPtr Backend::gather(TensorLists& outputs, Tensors& inputs, const c10d::Gathe
     call.requireSidesFit();
   });
 }
+
+#if PGX_HAS_GATHER_SINGLE
+WorkPtr Backend::gather_single(at::Tensor& output, at::Tensor& input,
+                               const c10d::GatherOptions& opts) {
+  return submit(opts, [&](Request& request) {
+    Checker call = add(request, Kind::Gather);
+    call.root(opts.rootRank, "dst");
+    call.input(input, "tensor");
+    if (opts.rootRank == rank_) {
+      call.output(output, "gather_tensor");
+      call.cutOutput();
+    }
+    call.requireSidesFit();
+  });
+}
+#endif
 
 WorkPtr Backend::scatter(Tensors& outputs, TensorLists& inputs, const c10d::ScatterOptions& opts) {
   return submit(opts, [&](Request& request) {

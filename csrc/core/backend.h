@@ -1,9 +1,14 @@
 #pragma once
 
+#include <torch/version.h>
+
 #include <thread>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
 #include "core/checker.h"
+#include "core/history.h"
+
+#define PGX_HAS_GATHER_SINGLE (TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 14)
 
 namespace pgx {
 
@@ -12,6 +17,10 @@ namespace pgx {
 template <typename Group>
 struct Placeholder : c10d::Backend::Options {
   explicit Placeholder(Timeout timeout) : Options(Group::kName, timeout) {}
+  // An override from torch 2.14 on.
+  virtual c10::intrusive_ptr<Options> clone() const {
+    return c10::make_intrusive<Placeholder>(*this);
+  }
 };
 
 // Turns every entry point of c10d::Backend into one checked Request. A backend implements `start`.
@@ -31,6 +40,11 @@ class Backend : public c10d::Backend {
   virtual void close(Timeout grace, const std::string& reason) = 0;
   void startCoalescing() override;
   WorkPtr endCoalescing() override;
+  const std::shared_ptr<History>& history() const { return history_; }
+
+  // Returns the checked request of the one call that `call` makes on this thread, and starts none.
+  Request capture(c10::function_ref<void()> call);
+  WorkPtr repeat(Request& request);
 
   WorkPtr barrier(const c10d::BarrierOptions& opts) override;
   WorkPtr broadcast(Tensors& tensors, const c10d::BroadcastOptions& opts) override;
@@ -48,6 +62,10 @@ class Backend : public c10d::Backend {
   WorkPtr allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
                                           const c10d::AllgatherOptions& opts) override;
   WorkPtr gather(TensorLists& outputs, Tensors& inputs, const c10d::GatherOptions& opts) override;
+#if PGX_HAS_GATHER_SINGLE
+  WorkPtr gather_single(at::Tensor& output, at::Tensor& input,
+                        const c10d::GatherOptions& opts) override;
+#endif
   WorkPtr scatter(Tensors& outputs, TensorLists& inputs, const c10d::ScatterOptions& opts) override;
   WorkPtr reduce_scatter(Tensors& outputs, TensorLists& inputs,
                          const c10d::ReduceScatterOptions& opts) override;
@@ -66,6 +84,7 @@ class Backend : public c10d::Backend {
  protected:
   // Raises ValueError for what the backend cannot do, and then has sent nothing. It may return null
   // unless `needsHandle`, as torch's NCCL backend does. It gets batches if it `supportsCoalescing`.
+  // The backend enters the outcome in the logbook, unless this throws.
   virtual WorkPtr start(const Request& request) = 0;
   static bool needsHandle(const Request& request);
   Timeout timeout() const {
@@ -81,6 +100,7 @@ class Backend : public c10d::Backend {
     Request batch;
     std::vector<WorkPtr> works;
     std::exception_ptr error;
+    bool captures = false;
   };
 
   // Adds an operation to the request.
@@ -104,6 +124,7 @@ class Backend : public c10d::Backend {
   WorkPtr number(Request& request);
 
   const std::string name_;
+  const std::shared_ptr<History> history_;
   std::atomic<Timeout> timeout_;
   std::atomic<uint64_t> sequence_{0};
   std::atomic<std::thread::id> coalescer_;  // a block takes in only its own thread's calls

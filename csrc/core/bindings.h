@@ -2,10 +2,15 @@
 #pragma once
 
 #include <pybind11/chrono.h>
+#include <torch/csrc/Exceptions.h>
 #include <torch/csrc/utils/pybind.h>
+#include <unistd.h>
+
+#include <csignal>
 
 #include "core/backend.h"
 #include "core/health.h"
+#include "core/prepared.h"
 
 namespace pgx {
 
@@ -63,15 +68,96 @@ void bindPlaceholder(py::module_& module) {
       });
 }
 
+// Needs the GIL. It runs no bytecode, which would call the handlers of pending signals.
+inline bool hasDefaultInterruptHandler() {
+  static const py::handle signals = py::module_::import("_signal").release();
+  return signals.attr("getsignal")(SIGINT).is(signals.attr("default_int_handler"));
+}
+
+// Returns whether this is the main thread and has had Ctrl-C. If so, it calls `then`.
+template <typename Then>
+bool takeInterrupt(Then then) {
+  if (gettid() != getpid() || !Py_IsInitialized()) {
+    return false;
+  }
+  const py::gil_scoped_acquire gil;
+  return hasDefaultInterruptHandler() && PyOS_InterruptOccurred() && (then(), true);
+}
+
+inline void bindProcess(py::module_& module) {
+  hasDefaultInterruptHandler();  // imports the module while that is safe
+  interpreter.isInterrupted = [] { return takeInterrupt(PyErr_SetInterrupt); };
+  interpreter.raiseIfInterrupted = [] {
+    takeInterrupt([] {
+      PyErr_SetNone(PyExc_KeyboardInterrupt);
+      throw py::error_already_set();
+    });
+  };
+  History::shelf = &py::get_or_create_shared_data<History::Shelf>("torch_pgx.histories");
+  const py::module_ dist = py::module_::import("torch.distributed");
+  py::register_local_exception<Failure>(module, "Failure", dist.attr("DistBackendError"));
+}
+
 template <typename Group>
 auto bindManaged(py::module_& module) {
   using Bound = Managed<Group>;
-  const py::module_ dist = py::module_::import("torch.distributed");
-  py::register_local_exception<Failure>(module, "Failure", dist.attr("DistBackendError"));
+  bindProcess(module);
   return py::class_<Bound, c10::intrusive_ptr<Bound>, c10d::Backend>(module, "Group")
       .def_property_readonly("_failed", &Bound::failed)
       .def("_set_default_timeout", &Bound::setTimeout)
-      .def("_close", &Bound::close, WithoutGil());
+      .def("_close", &Bound::close, WithoutGil())
+      .def("_share_history",
+           [](Bound& self, int descriptor, const std::vector<int>& neighbours) {
+             self.history()->log.share(descriptor, neighbours);
+           })
+      .def("_open_history",
+           [](Bound& self, std::string group, std::vector<int64_t> members, std::string folder,
+              std::string token, std::string header,
+              std::optional<c10::intrusive_ptr<c10d::Store>> store) {
+             self.history()->open({std::move(group), std::move(members), std::move(folder),
+                                   std::move(token), std::move(header), store.value_or(nullptr)});
+           })
+      .def_static(
+          "_write_histories", [](const std::string& folder) { History::writeAll(folder, false); },
+          WithoutGil());
+}
+
+// A plain C function, since pybind11's dispatch would take as long as the collective.
+inline PyObject* startPrepared(PyObject* capsule, PyObject*) {
+  auto& [prepared, running] =
+      *static_cast<std::pair<Prepared, bool>*>(PyCapsule_GetPointer(capsule, nullptr));
+  if (std::exchange(running, true)) {
+    PyErr_SetString(PyExc_ValueError,
+                    "This prepared call is running in another thread. Prepare one for each.");
+    return nullptr;
+  }
+  Backend::WorkPtr work;
+  std::exception_ptr error;
+  PyThreadState* const thread = PyEval_SaveThread();
+  try {
+    work = prepared.start();
+  } catch (const std::exception&) {
+    error = std::current_exception();
+  }
+  PyEval_RestoreThread(thread);
+  running = false;
+  if (error) {
+    torch::translate_exception_to_python(error);
+    return nullptr;
+  }
+  return work ? py::cast(std::move(work)).release().ptr() : Py_NewRef(Py_None);
+}
+
+template <typename Group>
+py::object prepare(const c10::intrusive_ptr<Managed<Group>>& group, const py::function& call,
+                   const std::vector<at::Tensor>& tensors, bool async) {
+  static PyMethodDef method{"prepared", startPrepared, METH_NOARGS, "Starts the collective."};
+  Request request = group->capture([&] { call(); });
+  request.async = async;
+  using Held = std::pair<Prepared, bool>;
+  const py::capsule held(new Held(Prepared(group, std::move(request), tensors), false),
+                         [](void* pointer) { delete static_cast<Held*>(pointer); });
+  return py::reinterpret_steal<py::object>(PyCFunction_New(&method, held.ptr()));
 }
 
 }  // namespace pgx

@@ -52,31 +52,6 @@ Element elementOf(at::ScalarType dtype) {
   }
 }
 
-Reduction reductionOf(c10d::ReduceOp::RedOpType op) {
-  switch (op) {
-    case c10d::ReduceOp::SUM:
-      return Reduction::Sum;
-    case c10d::ReduceOp::AVG:
-      return Reduction::Avg;
-    case c10d::ReduceOp::PREMUL_SUM:
-      return Reduction::PremulSum;
-    case c10d::ReduceOp::PRODUCT:
-      return Reduction::Product;
-    case c10d::ReduceOp::MIN:
-      return Reduction::Min;
-    case c10d::ReduceOp::MAX:
-      return Reduction::Max;
-    case c10d::ReduceOp::BAND:
-      return Reduction::And;
-    case c10d::ReduceOp::BOR:
-      return Reduction::Or;
-    case c10d::ReduceOp::BXOR:
-      return Reduction::Xor;
-    default:
-      return Reduction::None;
-  }
-}
-
 // Returns null if the reduction is defined, and otherwise what to use instead.
 const char* objection(const Signature& signature) {
   const Reduction reduction = signature.reduction;
@@ -138,6 +113,31 @@ std::ostream& operator<<(std::ostream& out, Dtype dtype) {
 }
 
 }  // namespace
+
+Reduction reductionOf(c10d::ReduceOp::RedOpType op) {
+  switch (op) {
+    case c10d::ReduceOp::SUM:
+      return Reduction::Sum;
+    case c10d::ReduceOp::AVG:
+      return Reduction::Avg;
+    case c10d::ReduceOp::PREMUL_SUM:
+      return Reduction::PremulSum;
+    case c10d::ReduceOp::PRODUCT:
+      return Reduction::Product;
+    case c10d::ReduceOp::MIN:
+      return Reduction::Min;
+    case c10d::ReduceOp::MAX:
+      return Reduction::Max;
+    case c10d::ReduceOp::BAND:
+      return Reduction::And;
+    case c10d::ReduceOp::BOR:
+      return Reduction::Or;
+    case c10d::ReduceOp::BXOR:
+      return Reduction::Xor;
+    default:
+      return Reduction::None;
+  }
+}
 
 void Checker::root(int64_t rank, const char* argument) {
   require(rank >= 0 && rank < size_, '`', argument, "` is rank ", rank,

@@ -6,6 +6,9 @@
 
 namespace pgx {
 
+// None, if torch's value is no reduction.
+Reduction reductionOf(c10d::ReduceOp::RedOpType op);
+
 // Fills in an Operation from the arguments of one call. A bad argument raises ValueError, which
 // names it as the torch.distributed function does.
 class Checker {

@@ -1,20 +1,23 @@
 #include "core/health.h"
 
 namespace pgx {
-namespace {
 
-std::string list(const std::vector<int>& ranks) {
+std::string spellRanks(const std::vector<int>& ranks) {
   if (ranks.empty()) {
     return "any rank";
   }
   std::string text = ranks.size() == 1 ? "rank" : "ranks";
-  for (size_t i = 0; i < ranks.size(); ++i) {
-    text.append(i == 0 ? " " : ", ").append(std::to_string(ranks[i]));
+  for (size_t first = 0, last = 0; first < ranks.size(); first = ++last) {
+    while (last + 1 < ranks.size() && ranks[last + 1] == ranks[last] + 1) {
+      ++last;
+    }
+    text.append(first == 0 ? " " : ", ").append(std::to_string(ranks[first]));
+    if (last != first) {
+      text.append("-").append(std::to_string(ranks[last]));
+    }
   }
   return text;
 }
-
-}  // namespace
 
 void Health::fail(const std::string& reason) {
   std::call_once(first_, [&] {
@@ -27,15 +30,31 @@ void Health::refuse() const {
   throw Failure("the group can no longer be used: " + reason_);
 }
 
+void Health::heedInterrupt() {
+  if (interpreter.isInterrupted()) {
+    fail(kInterrupted);
+  }
+}
+
+void Vigil::look() {
+  health_.check();
+  if (interruptCount() != interrupts_ || interpreter.isInterrupted()) {
+    throw Failure(kInterrupted);
+  }
+  if (health_.lookout) {
+    health_.lookout(Clock::now() - start_);
+  }
+}
+
 Failure timedOut(Timeout timeout, const std::vector<int>& missing) {
   return Failure("timed out after " + std::to_string(timeout.count()) + " ms waiting for " +
-                 list(missing) +
+                 spellRanks(missing) +
                  " of the group. Check that the other ranks make the matching call, or raise the "
                  "group's timeout.");
 }
 
 Failure departed(const std::vector<int>& ranks) {
-  return Failure(list(ranks) +
+  return Failure(spellRanks(ranks) +
                  " of the group exited, failed or destroyed the group without making the matching "
                  "call. Look there for the first error.");
 }

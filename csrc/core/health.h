@@ -2,11 +2,13 @@
 #pragma once
 
 #include <atomic>
+#include <functional>
 #include <mutex>
 #include <stdexcept>
 #include <string>
 #include <vector>
 
+#include "core/interrupt.h"
 #include "core/types.h"
 
 namespace pgx {
@@ -33,6 +35,11 @@ class Health {
       refuse();
     }
   }
+  // Fails the group if this is the main thread and has had Ctrl-C. Call it with no lock held.
+  void heedInterrupt();
+
+  // Each Vigil calls it with the time that it has lasted. It may throw Failure.
+  std::function<void(Clock::duration waited)> lookout;
 
  private:
   [[noreturn]] void refuse() const;
@@ -42,7 +49,25 @@ class Health {
   std::string reason_;
 };
 
-// Each takes ranks of the group; none means "any rank".
+// One wait for other ranks, from when it is no longer short.
+class Vigil {
+ public:
+  Vigil(Health& health, Timeout timeout) : health_(health), timeout_(timeout) {}
+  // Call it about every kCheckInterval. Throws Failure if there is no point in waiting.
+  void look();
+  bool overdue() const { return Clock::now() - start_ >= timeout_; }
+
+ private:
+  Health& health_;
+  const Timeout timeout_;
+  const Clock::time_point start_ = Clock::now();
+  const uint64_t interrupts_ = interruptCount();
+};
+
+constexpr const char* kInterrupted = "a wait was interrupted by Ctrl-C.";
+
+// Each takes ranks of the group, in order; none means "any rank".
+std::string spellRanks(const std::vector<int>& ranks);
 Failure timedOut(Timeout timeout, const std::vector<int>& missing);
 Failure departed(const std::vector<int>& ranks);
 

@@ -26,6 +26,9 @@ std::vector<at::Tensor> Request::results() const {
 }
 
 std::string Label::in(const std::string& group) const {
+  if (operations == 0) {
+    return c10::str("a batch (group \"", group, "\")");
+  }
   if (sequence != 0) {
     return c10::str(name(kind), " (collective ", sequence, " of group \"", group, "\")");
   }

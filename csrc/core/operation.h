@@ -40,13 +40,19 @@ struct Operation {
   }
 };
 
+// Of a sparse tensor, as if it were dense.
+inline size_t bytesIn(const at::Tensor& tensor) {
+  return tensor.defined() && !tensor.is_nested() ? tensor.numel() * tensor.itemsize() : 0;
+}
+
 // What a message says about a call. It is cheap to keep until one is needed.
 struct Label {
   Kind kind = Kind::Barrier;  // of the first operation
   uint64_t sequence = 0;
-  size_t operations = 1;
+  size_t operations = 1;  // zero if they are not known
   int peer = 0;
   int tag = 0;
+  uint64_t line = 0;
 
   // Such as `all_reduce (collective 41 of group "0")`.
   std::string in(const std::string& group) const;
@@ -57,15 +63,18 @@ struct Request {
   c10::SmallVector<Operation, 1> operations;
   Timeout timeout{0};
   uint64_t sequence = 0;  // counts the group's collectives from 1; zero for sends and receives
+  uint64_t line = 0;      // in the group's logbook
   bool async = true;
-  bool batch = false;  // all the calls of a coalescing block
+  bool batch = false;           // all the calls of a coalescing block
+  std::shared_ptr<void> range;  // the profiler's, which lasts while a copy of the request does
 
   Kind kind() const { return operations[0].signature.kind; }
   c10::Device device() const { return operations[0].device; }
   // What the call's future holds.
   std::vector<at::Tensor> results() const;
   Label label() const {
-    return {kind(), sequence, operations.size(), operations[0].signature.root, operations[0].tag};
+    return {kind(), sequence, operations.size(), operations[0].signature.root, operations[0].tag,
+            line};
   }
 };
 

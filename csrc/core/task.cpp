@@ -18,9 +18,14 @@ void Task::finish(std::exception_ptr error) {
   }
 }
 
-bool Task::waitFor(Timeout timeout) {
-  std::unique_lock lock(mutex_);
-  return ended_.wait_for(lock, std::min(timeout, kForever), [&] { return done(); });
+bool Task::waitFor(Timeout timeout, Health& health) {
+  for (const auto end = Clock::now() + std::min(timeout, kForever);; health.heedInterrupt()) {
+    const auto next = std::min(end, Clock::now() + kCheckInterval);
+    std::unique_lock lock(mutex_);
+    if (ended_.wait_until(lock, next, [&] { return done(); }) || next == end) {
+      return done();
+    }
+  }
 }
 
 bool Task::onFinish(std::function<void()> callback) {

@@ -6,7 +6,7 @@
 #include <functional>
 #include <mutex>
 
-#include "core/types.h"
+#include "core/health.h"
 
 namespace pgx {
 
@@ -21,8 +21,8 @@ class Task {
   bool done() const { return done_.load(std::memory_order_acquire); }
   std::exception_ptr error() const { return done() ? error_ : nullptr; }
   void finish(std::exception_ptr error = nullptr);
-  // Returns whether the task ended in time.
-  bool waitFor(Timeout timeout);
+  // Returns whether the task ended in time. Ctrl-C fails the group, which ends the task.
+  bool waitFor(Timeout timeout, Health& health);
   // Keeps one callback for the end of the task. Returns false, and keeps none, if it has ended.
   bool onFinish(std::function<void()> callback);
 
@@ -46,6 +46,7 @@ class Driver {
   virtual void drive(Task& task) = 0;
   // Someone wants a result and will not drive: start on it now.
   virtual void hurry(Task& task) = 0;
+  virtual Health& health() = 0;
 };
 
 }  // namespace pgx

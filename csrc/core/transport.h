@@ -8,9 +8,6 @@
 
 namespace pgx {
 
-// How often a blocked thread looks for timeouts, failures and dead peers.
-constexpr Timeout kCheckInterval{50};
-
 // A caller has nothing better to do than wait. A helper thread shares its cores with compute.
 enum class Waiter : uint8_t { Caller, Helper };
 

@@ -16,6 +16,9 @@ using Bytes = std::span<std::byte>;
 // A clock's nanoseconds overflow after 292 years, and people do ask for timedelta.max.
 constexpr Timeout kForever = std::chrono::years(100);
 
+// How often a blocked thread looks for timeouts, failures, dead peers and Ctrl-C.
+constexpr Timeout kCheckInterval{50};
+
 constexpr size_t KiB = 1024;
 constexpr size_t kCacheLine = 64;
 

@@ -149,12 +149,13 @@ bool Work::wait(Timeout timeout) {
   } else if (!task_->done()) {
     // A collective cannot be put down half done, so a caller who may give up does not drive.
     driver_->hurry(*task_);
-    TORCH_CHECK_WITH(DistBackendError, task_->waitFor(timeout), "wait() timed out after ",
-                     timeout.count(), " ms. The operation is still pending: wait for it again.");
+    TORCH_CHECK_WITH(DistBackendError, task_->waitFor(timeout, driver_->health()),
+                     "wait() timed out after ", timeout.count(),
+                     " ms. The operation is still pending: wait for it again.");
   }
   settleFuture();
   if (auto error = task_->error()) {
-    std::rethrow_exception(error);
+    raiseToCaller(error);
   }
   synchronize();
   return true;

@@ -73,6 +73,7 @@ Backend::WorkPtr ProcessGroupFake::start(const Request& request) {
   for (const Operation& operation : request.operations) {
     writeResults(operation, rank_, size_);
   }
+  history()->log.end(request.line, Logbook::State::Done);
   if (!needsHandle(request)) {
     return {};
   }

@@ -16,7 +16,10 @@ class ProcessGroupFake : public Backend {
   }
   void shutdown() override { close(kForever, ""); }
   void abort() override { close(Timeout(0), ""); }
-  void close(Timeout, const std::string&) override { closed_ = true; }
+  void close(Timeout, const std::string&) override {
+    closed_ = true;
+    history()->close();
+  }
   bool failed() const { return closed_; }
 
  private:

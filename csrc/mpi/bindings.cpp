@@ -2,6 +2,7 @@
 
 #include "mpi/process_group.h"
 #include "mpi/runtime.h"
+#include "shm/kernels.h"
 
 namespace pgx::mpi {
 namespace {
@@ -9,9 +10,11 @@ namespace {
 using Options = ProcessGroupMPIX::Options;
 using Group = Managed<ProcessGroupMPIX>;
 
-c10::intrusive_ptr<Options> makeOptions(bool sharedMemory, size_t maxPart) {
+c10::intrusive_ptr<Options> makeOptions(bool sharedMemory, std::optional<bool> comparesCalls,
+                                        size_t maxPart) {
   auto options = c10::make_intrusive<Options>();
   options->sharedMemory = sharedMemory;
+  options->comparesCalls = comparesCalls;
   options->maxPart = maxPart;
   return options;
 }
@@ -20,23 +23,28 @@ void bindOptions(py::handle scope) {
   py::class_<Options, c10::intrusive_ptr<Options>, c10d::Backend::Options>(
       scope, "Options", "Settings of a pgx_mpi group. All its ranks must give the same.")
       .def(py::init(&makeOptions), py::kw_only(), py::arg("shared_memory").noconvert() = true,
-           py::arg("_max_part") = 0)
+           py::arg("compare_calls").noconvert() = py::none(), py::arg("_max_part") = 0)
       .def_readwrite(
           "shared_memory", &Options::sharedMemory,
           "Whether a group on one host uses shared memory. If false, MPI carries everything.")
+      .def_readwrite("compare_calls", &Options::comparesCalls,
+                     "Whether ranks compare each collective first where MPI carries it.")
       .def_readwrite("_max_part", &Options::maxPart)
       .def("__repr__",
            [](const Options& options) {
-             return c10::str("ProcessGroupMPIX.Options(shared_memory=",
-                             options.sharedMemory ? "True" : "False", ")");
+             const auto spell = [](bool value) { return value ? "True" : "False"; };
+             const auto& compares = options.comparesCalls;
+             return c10::str("ProcessGroupMPIX.Options(shared_memory=", spell(options.sharedMemory),
+                             compares ? c10::str(", compare_calls=", spell(*compares)) : "", ")");
            })
       .def(py::pickle(
           [](const Options& options) {
-            return std::tuple(options.sharedMemory, options.maxPart, options.timeout);
+            return std::tuple(options.sharedMemory, options.comparesCalls, options.maxPart,
+                              options.timeout);
           },
-          [](const std::tuple<bool, size_t, Timeout>& state) {
-            auto options = makeOptions(std::get<0>(state), std::get<1>(state));
-            options->timeout = std::get<2>(state);
+          [](const std::tuple<bool, std::optional<bool>, size_t, Timeout>& state) {
+            auto options = makeOptions(std::get<0>(state), std::get<1>(state), std::get<2>(state));
+            options->timeout = std::get<3>(state);
             return options;
           }));
 }
@@ -60,6 +68,9 @@ void bindGroup(py::module_& module) {
       .def(py::init([](int rank, int size, bool crowded, std::shared_ptr<shm::Segment> segment,
                        std::vector<int> mpiRanks, int mpiTag, std::vector<int> hostOf,
                        const c10::intrusive_ptr<Options>& options) {
+             if (hasDefaultInterruptHandler()) {
+               countInterrupts();
+             }
              const py::gil_scoped_release unlocked;
              return c10::make_intrusive<Group>(
                  Group::Wiring{rank, size, crowded, std::move(segment), std::move(mpiRanks), mpiTag,
@@ -68,6 +79,7 @@ void bindGroup(py::module_& module) {
            }),
            py::arg("rank"), py::arg("size"), py::arg("crowded"), py::arg("segment"),
            py::arg("mpi_ranks"), py::arg("mpi_tag"), py::arg("host_of"), py::arg("options"))
+      .def("_prepare", &prepare<ProcessGroupMPIX>)
       .def_property_readonly("uses_shared_memory", &Group::usesSharedMemory)
       .def_property_readonly("uses_mpi", &Group::usesMpi)
       .def_property_readonly("options", &Group::getBackendOptions);
@@ -75,9 +87,10 @@ void bindGroup(py::module_& module) {
 
 void bindRuntime(py::module_& module) {
   module.def("library_version", &libraryVersion);
+  module.def("vector_instructions", &shm::vectorInstructions);
   module.def("running", &running);
   module.def("start", &start, WithoutGil());
-  module.def("allows_threads", &allowsThreads);
+  module.def("thread_level", &threadLevel);
   module.def("world_rank", &worldRank);
   module.def("world_size", &worldSize);
   module.def("all_gather_text", &allGatherText, WithoutGil());

@@ -23,7 +23,7 @@ void CollectiveQueue::drive(Task& task) {
   std::unique_lock lock(mutex_);
   while (!task.done()) {
     if (!tryRunFront(lock, Waiter::Caller)) {
-      released_.wait(lock);
+      pause(lock);
     }
   }
   if (!jobs_.empty()) {
@@ -31,10 +31,21 @@ void CollectiveQueue::drive(Task& task) {
   }
 }
 
+void CollectiveQueue::pause(std::unique_lock<std::mutex>& lock) {
+  if (released_.wait_for(lock, kCheckInterval) == std::cv_status::timeout) {
+    lock.unlock();
+    health_->heedInterrupt();
+    lock.lock();
+  }
+}
+
 void CollectiveQueue::awaitIdle(Timeout grace) {
   std::unique_lock lock(mutex_);
   state_ += kInterest;
-  released_.wait_for(lock, grace, [&] { return jobs_.empty() && !(state_ & kBusy); });
+  for (const auto end = Clock::now() + grace;
+       (!jobs_.empty() || (state_ & kBusy)) && Clock::now() < end;) {
+    pause(lock);
+  }
   state_ -= kInterest;
 }
 

@@ -17,7 +17,8 @@ class CollectiveQueue final : public Driver {
     virtual std::exception_ptr run(Waiter waiter) = 0;
   };
 
-  CollectiveQueue() : helper_("pgx-collective", [this] { serve(); }) {}
+  explicit CollectiveQueue(std::shared_ptr<Health> health)
+      : health_(std::move(health)), helper_("pgx-collective", [this] { serve(); }) {}
 
   // Calls `run`, which must not throw, if nothing is queued or running. Returns whether it did.
   template <typename Run>
@@ -34,6 +35,7 @@ class CollectiveQueue final : public Driver {
   void push(std::shared_ptr<Job> job);
   void drive(Task& task) override;
   void hurry(Task&) override { helper_.wake(); }
+  Health& health() override { return *health_; }
   // Waits until the queue is empty, at most `grace`.
   void awaitIdle(Timeout grace);
   // Ends the helper. Later jobs run inside `push`.
@@ -42,6 +44,8 @@ class CollectiveQueue final : public Driver {
  private:
   void handOver();
   void serve();
+  // Waits for a job to end, at most kCheckInterval.
+  void pause(std::unique_lock<std::mutex>& lock);
   // Returns false if there is no job, or another thread is running one.
   bool tryRunFront(std::unique_lock<std::mutex>& lock, Waiter waiter);
 
@@ -50,6 +54,7 @@ class CollectiveQueue final : public Driver {
   static constexpr uint32_t kInterest = 2;  // added for each queued job and each `awaitIdle`
   std::atomic<uint32_t> state_{0};
 
+  const std::shared_ptr<Health> health_;
   std::mutex mutex_;
   std::condition_variable released_;
   std::deque<std::shared_ptr<Job>> jobs_;

@@ -53,7 +53,7 @@ size_t commonBytes(const Collective& collective) {
 
 }  // namespace
 
-MpiCollectives::MpiCollectives(const Setup& setup, const Health& health)
+MpiCollectives::MpiCollectives(const Setup& setup, Health& health)
     : rank_(setup.rank),
       size_(std::ssize(setup.mpiRanks)),
       part_(partFor(size_, setup.maxPart, !setup.hostOf.empty())),
@@ -65,6 +65,7 @@ MpiCollectives::MpiCollectives(const Setup& setup, const Health& health)
   if (setup.segment) {
     host_.emplace(setup.segment, health, together_.members[together_.host],
                   [this](c10::function_ref<bool()> ready) { return exchange_.serveUntil(ready); });
+    exchange_.whileWaiting = [this] { host_->settle(false); };
   }
 }
 
@@ -89,7 +90,9 @@ void MpiCollectives::dispatch() {
   whole_ = commonBytes(collective);
   // A reduce-scatter begins with one inside the host, which compares the calls just as well.
   if (host_ && (signature.kind != Kind::ReduceScatter || placement_ == &apart_)) {
-    host_->agree(collective, whole_);
+    host_->announce(collective, whole_);
+    // An all-gather begins on the network, and need not wait for its neighbours before that.
+    host_->settle(signature.kind != Kind::AllGather);
   }
   chooseCombination();
   switch (signature.kind) {
@@ -204,7 +207,7 @@ void MpiCollectives::reduceInShares(Bytes data) {
   };
   const auto gather = [&](size_t chunk) {
     if (everywhere) {
-      shareWithNeighbours(shares(chunk));
+      byRows(Kind::AllGather, shares(chunk));
     }
   };
   reserveCells(shares(0)(0).size(), chunks);
@@ -237,7 +240,7 @@ void MpiCollectives::allGather(Bytes input, std::span<const Bytes> outputs) {
         [&](int rank) { return outputs[rank]; });
     shm::copyBytes(parts(chunk)(rank_).data(), own.data(), own.size());
   };
-  const auto gather = [&](size_t chunk) { shareWithNeighbours(parts(chunk)); };
+  const auto gather = [&](size_t chunk) { byRows(Kind::AllGather, parts(chunk)); };
   pipeline(chunksOf(largestPart(outputs), part_), {send, gather});
 }
 
@@ -281,22 +284,21 @@ void MpiCollectives::sendPartialSums(size_t chunk, Parts parts, Parts wholes) {
                         wholes(rank_).size());
     });
   }
+  const size_t rows = placement.rows.size();
+  sums_.clear();
+  for (size_t index = 0; index < rows; ++index) {
+    const int target = placement.rows[index][placement.place];
+    const Bytes part = target == Placement::kNobody ? Bytes() : parts(target);
+    const size_t where = target == rank_ ? placement.host : placement.hosts() + index;
+    sums_.push_back(placement.neighbours() > 1 ? cell(chunk, where, part.size()) : part);
+  }
+  byRows(Kind::ReduceScatter, parts);
   // Each host starts at another row, so that none is swamped.
-  for (size_t turn = 1, rows = placement.rows.size(); turn <= rows; ++turn) {
+  for (size_t turn = 1; turn <= rows; ++turn) {
     const size_t index = (turn + placement.host * rows / placement.hosts()) % rows;
-    const std::vector<int>& row = placement.rows[index];
-    const int target = row[placement.place];
-    Bytes sum = target == Placement::kNobody ? Bytes() : parts(target);
-    if (placement.neighbours() > 1) {
-      sum = cell(chunk, target == rank_ ? placement.host : placement.hosts() + index, sum.size());
-      row_.clear();
-      for (const int rank : row) {
-        row_.push_back(rank == Placement::kNobody ? Bytes() : parts(rank));
-      }
-      inHost(Kind::ReduceScatter, row_, {&sum, 1});
-    }
-    if (placement.clientIn(row) != Placement::kNobody && (chunk == 0 || !sum.empty())) {
-      exchange_.send(target, sum, wholes(target).size());
+    const int client = placement.clientIn(placement.rows[index]);
+    if (client != Placement::kNobody && (chunk == 0 || !sums_[index].empty())) {
+      exchange_.send(client, sums_[index], wholes(client).size());
     }
   }
 }
@@ -323,13 +325,30 @@ void MpiCollectives::sendToProxies(size_t chunk, Parts parts, Parts wholes) {
   }
 }
 
-void MpiCollectives::shareWithNeighbours(Parts parts) {
-  for (size_t index = 0; index < placement_->rows.size() && placement_->neighbours() > 1; ++index) {
-    row_.clear();
-    for (const int rank : placement_->rows[index]) {
-      row_.push_back(rank == Placement::kNobody ? Bytes() : parts(rank));
+void MpiCollectives::byRows(Kind kind, Parts parts) {
+  if (host_) {
+    host_->settle();
+  }
+  const size_t width = placement_->neighbours();
+  if (width == 1) {
+    return;
+  }
+  table_.clear();
+  for (const std::vector<int>& row : placement_->rows) {
+    for (const int rank : row) {
+      table_.push_back(rank == Placement::kNobody ? Bytes() : parts(rank));
     }
-    inHost(Kind::AllGather, {&row_[placement_->place], 1}, row_);
+  }
+  stages_.clear();
+  for (size_t index = 0; index < placement_->rows.size(); ++index) {
+    const std::span<const Bytes> row(&table_[index * width], width);
+    stages_.push_back(kind == Kind::AllGather ? stage(kind, row.subspan(placement_->place, 1), row)
+                                              : stage(kind, row, {&sums_[index], 1}));
+  }
+  if (!host_->runAtOnce(stages_)) {
+    for (const Collective& each : stages_) {
+      host_->run(each);
+    }
   }
 }
 
@@ -369,16 +388,21 @@ void MpiCollectives::combine(std::byte* to, size_t bytes) {
               bytes);
 }
 
+Collective MpiCollectives::stage(Kind kind, std::span<const Bytes> inputs,
+                                 std::span<const Bytes> outputs, int root) const {
+  Collective stage = *collective_;
+  stage.signature.kind = kind;
+  stage.signature.root = root;
+  stage.whole = whole_;
+  stage.inputs = inputs;
+  stage.outputs = outputs;
+  return stage;
+}
+
 void MpiCollectives::inHost(Kind kind, std::span<const Bytes> inputs,
                             std::span<const Bytes> outputs, int root) {
   if (placement_->neighbours() > 1) {
-    Collective stage = *collective_;
-    stage.signature.kind = kind;
-    stage.signature.root = root;
-    stage.whole = whole_;
-    stage.inputs = inputs;
-    stage.outputs = outputs;
-    host_->run(stage);
+    host_->run(stage(kind, inputs, outputs, root));
   }
 }
 

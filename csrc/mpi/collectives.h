@@ -27,7 +27,7 @@ class MpiCollectives final : public Collectives {
     bool crowded;
   };
 
-  MpiCollectives(const Setup& setup, const Health& health);
+  MpiCollectives(const Setup& setup, Health& health);
   void run(const Collective& collective) override;
 
  private:
@@ -50,10 +50,13 @@ class MpiCollectives final : public Collectives {
   void sendPartialSums(size_t chunk, Parts parts, Parts wholes);
   void addPartialSums(size_t chunk, Bytes own, std::byte* to);
   void sendToProxies(size_t chunk, Parts parts, Parts wholes);
-  void shareWithNeighbours(Parts parts);
+  // Inside the host, for each row: an all-gather of its parts, or a reduce-scatter into `sums_`.
+  void byRows(Kind kind, Parts parts);
 
   void chooseCombination();
   void combine(std::byte* to, size_t bytes);
+  Collective stage(Kind kind, std::span<const Bytes> inputs, std::span<const Bytes> outputs,
+                   int root = 0) const;
   void inHost(Kind kind, std::span<const Bytes> inputs, std::span<const Bytes> outputs,
               int root = 0);
   // Room for a part. The first cells are the hosts', and the others those of the rows.
@@ -75,7 +78,9 @@ class MpiCollectives final : public Collectives {
   Reduction betweenHosts_ = Reduction::None;
   std::vector<double> factors_;      // by host
   std::vector<std::byte*> sources_;  // by host
-  std::vector<Bytes> row_;
+  std::vector<Bytes> sums_;          // by row
+  std::vector<Bytes> table_;
+  std::vector<Collective> stages_;
   std::byte* cells_ = nullptr;
   size_t cellBytes_ = 0;
 };

@@ -10,7 +10,7 @@ namespace pgx::mpi {
 // Every MPI has at least this many tags. A prime, so that no bit of the hash is lost.
 constexpr uint64_t kTags = 32749;
 
-Exchange::Exchange(const std::vector<int>& members, int tag, const Health& health, size_t piece,
+Exchange::Exchange(const std::vector<int>& members, int tag, Health& health, size_t piece,
                    bool crowded)
     : communicator_(members, tag),
       groupTag_(tag),
@@ -69,9 +69,10 @@ void Exchange::complete(uint64_t round) {
     if (spin(advanced, waiter_, crowded_)) {
       continue;
     }
-    for (const auto start = Clock::now(); !sleepUntil(advanced);) {
-      health_.check();
-      if (Clock::now() - start >= timeout_) {
+    for (Vigil vigil(health_, timeout_); !sleepUntil(advanced);) {
+      whileWaiting();
+      vigil.look();
+      if (vigil.overdue()) {
         throw timedOut(timeout_, missingPeers());
       }
     }
@@ -113,10 +114,12 @@ bool Exchange::startArrived() {
            int bytes = 0;
            MPI_Get_count(&status, MPI_BYTE, &bytes);
            if (bytes != std::ssize(next.data) || status.MPI_TAG != next.tag) {
+             whileWaiting();  // it may have more to say
              throw Failure(
                  "the ranks disagree: rank " + std::to_string(next.peer) +
                  " called another collective, or this one with another size, dtype, root or "
-                 "reduction. Every rank must call the same collectives in the same order.");
+                 "reduction. Every rank must call the same collectives in the same order. To see "
+                 "what each rank called, set compare_calls=True in the options.");
            }
            check(MPI_Irecv(next.data.data(), bytes, MPI_BYTE, next.peer, next.tag, communicator_,
                            track(next.peer, next.round)),

@@ -13,8 +13,7 @@ namespace pgx::mpi {
 // on a message that is longer than its receive.
 class Exchange {
  public:
-  Exchange(const std::vector<int>& members, int tag, const Health& health, size_t piece,
-           bool crowded);
+  Exchange(const std::vector<int>& members, int tag, Health& health, size_t piece, bool crowded);
 
   void begin(const Collective& collective);
   // `whole` is the size of the buffer that `data` is part of, which both ends must agree on.
@@ -31,6 +30,8 @@ class Exchange {
   void giveUp();
   // Memory that stays valid until the next call, or for good if a round fails.
   std::byte* scratch(size_t bytes);
+
+  std::function<void()> whileWaiting = [] {};  // called about every kCheckInterval
 
  private:
   struct Expected {
@@ -54,7 +55,7 @@ class Exchange {
 
   Communicator communicator_;
   const int groupTag_;
-  const Health& health_;
+  Health& health_;
   const size_t piece_;
   const bool crowded_;
   std::unique_ptr<std::byte[]> scratch_;

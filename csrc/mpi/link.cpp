@@ -8,8 +8,8 @@ namespace pgx::mpi {
 
 constexpr int kEnvelopeTag = 0;
 
-MpiLink::MpiLink(const std::vector<int>& members, int tag, size_t maxPart)
-    : communicator_(members, tag), groupTag_(tag), piece_(pieceFor(maxPart)) {
+MpiLink::MpiLink(const std::vector<int>& members, int tag, size_t maxPart, Logbook& log)
+    : communicator_(members, tag), groupTag_(tag), piece_(pieceFor(maxPart)), log_(log) {
   int* bound = nullptr;
   int found = 0;
   MPI_Comm_get_attr(MPI_COMM_WORLD, MPI_TAG_UB, &bound, &found);

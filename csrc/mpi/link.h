@@ -4,6 +4,7 @@
 #include <memory>
 #include <unordered_set>
 
+#include "core/logbook.h"
 #include "mpi/runtime.h"
 
 namespace pgx::mpi {
@@ -15,7 +16,7 @@ namespace pgx::mpi {
 // MPI's, and a receive of the wrong size is refused before any byte lands.
 class MpiLink final : public Link {
  public:
-  MpiLink(const std::vector<int>& members, int tag, size_t maxPart);
+  MpiLink(const std::vector<int>& members, int tag, size_t maxPart, Logbook& log);
   ~MpiLink() override;
 
   void offer(Message& send) override;
@@ -23,8 +24,8 @@ class MpiLink final : public Link {
   bool poll(Listener& listener) override;
   bool sleep(c10::function_ref<bool()> ready) override { return sleepUntil(ready); }
   void wake() override {}
-  // MPI cannot tell. Its launcher ends the job when a rank dies.
-  bool lost(int) override { return false; }
+  // MPI cannot tell, so this knows only of neighbours.
+  bool lost(int peer) override { return log_.gone(peer); }
 
  private:
   struct Letter {
@@ -48,6 +49,7 @@ class MpiLink final : public Link {
   Communicator communicator_;
   const int groupTag_;
   const size_t piece_;
+  Logbook& log_;
   uint32_t largestTag_ = 32767;
   uint32_t lastId_ = 0;
   std::unordered_set<uint32_t> idsInUse_;

@@ -1,5 +1,7 @@
 #include "mpi/messenger.h"
 
+#include <utility>
+
 #include "core/spin.h"
 #include "shm/kernels.h"
 
@@ -117,6 +119,9 @@ void Messenger::driveUntil(c10::function_ref<bool()> done, Waiter waiter) {
       continue;
     }
     active = (active && spin(advanced, waiter, crowded_)) || link_->sleep(advanced);
+    if (!active) {
+      health_->heedInterrupt();
+    }
     locked([&] { checkPending(); });
   }
 }
@@ -171,10 +176,16 @@ void Messenger::checkPending() {
   if (now < nextCheck_) {
     return;
   }
+  // Only one since a recent check can have come during this wait.
+  const uint64_t known = std::exchange(interrupts_, interruptCount());
+  const bool interrupted = known != interrupts_ && now < nextCheck_ + 4 * kCheckInterval;
   nextCheck_ = now + kCheckInterval;
   health_->check();
   std::vector<std::pair<Message*, std::vector<int>>> orphans;
   for (const auto& [message, owner] : pending_) {
+    if (interrupted && message->deadline.load() != Clock::time_point::max()) {
+      throw Failure(kInterrupted);
+    }
     if (now >= message->deadline.load()) {
       const int peer = message->envelope.peer;
       throw timedOut(message->timeout, peer == kAnySource ? std::vector<int>() : std::vector{peer});

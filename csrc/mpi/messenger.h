@@ -22,6 +22,7 @@ class Messenger final : public Driver, private Link::Listener {
   void post(const std::shared_ptr<Message>& message);
   void drive(Task& task) override;
   void hurry(Task& task) override;
+  Health& health() override { return *health_; }
   // Ends what is pending with the group's failure, which the caller has set, and frees the link.
   void close();
 
@@ -56,6 +57,7 @@ class Messenger final : public Driver, private Link::Listener {
   std::list<Arrival> unexpected_;
   Ended ended_;
   Clock::time_point nextCheck_;
+  uint64_t interrupts_ = 0;  // at the last check
   std::atomic<bool> idle_{true};
   std::atomic<int> callers_{0};  // threads inside `drive`
   HelperThread helper_;

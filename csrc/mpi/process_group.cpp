@@ -43,17 +43,22 @@ struct ProcessGroupMPIX::Engine {
         }
       }
     };
+    current = &request;
     try {
       position ? position->resume(runAll) : runAll();
+      history->log.end(request.line, Logbook::State::Done);
       return nullptr;
-    } catch (const Disagreement&) {
-      return explain(request, std::current_exception());
+    } catch (const Disagreement& error) {
+      history->log.end(request.line, Logbook::State::Disagreed);
+      return explain(request, error.what());
     } catch (const std::exception& error) {
-      health->fail(request.label().in(group) + ": " + error.what());
+      history->log.end(request.line, Logbook::State::Failed);
+      const std::string cause = history->annotate(error.what(), request.sequence);
+      health->fail(request.label().in(group) + ": " + cause);
       if (segment) {
         segment->leave();
       }
-      return explain(request, std::current_exception());
+      return explain(request, cause);
     }
   }
 
@@ -61,10 +66,14 @@ struct ProcessGroupMPIX::Engine {
     const Buffers buffers(operation, rank, size);
     const double factor =
         operation.deviceFactor.defined() ? operation.deviceFactor.item<double>() : operation.factor;
+    const Collective collective{
+        operation.signature, buffers.inputs(), buffers.outputs(), factor, timeout, waiter};
+    if (comparesCalls) [[unlikely]] {
+      compare(collective);
+    }
     try {
-      collectives->run(
-          {operation.signature, buffers.inputs(), buffers.outputs(), factor, timeout, waiter});
-    } catch (const Failure&) {
+      collectives->run(collective);
+    } catch (const std::exception&) {
       if (usesMpi) {
         buffers.abandon(operation);
       }
@@ -73,20 +82,41 @@ struct ProcessGroupMPIX::Engine {
     buffers.writeBack();
   }
 
-  std::exception_ptr explain(const Request& request, const std::exception_ptr& cause) const {
-    try {
-      std::rethrow_exception(cause);
-    } catch (const std::exception& error) {
-      return std::make_exception_ptr(C10_BUILD_ERROR(
-          DistBackendError, c10::str(kName, ": ", request.label().in(group), ": ", error.what())));
+  // An all-gather that is the same on all ranks, whatever they called.
+  void compare(const Collective& collective) {
+    Call* const calls = new Call[size]();  // stays for good if MPI may still touch it
+    calls[rank] = callOf(collective, rank, size);
+    std::vector<Bytes> parts;
+    for (Call& call : std::span(calls, size)) {
+      parts.push_back(std::as_writable_bytes(std::span(&call, 1)));
     }
+    collectives->run(
+        {{Kind::AllGather}, {&parts[rank], 1}, parts, 1, collective.timeout, collective.waiter});
+    const std::unique_ptr<Call[]> owner(calls);
+    requireAgreement({calls, parts.size()});
+  }
+
+  // In a long wait of the running collective.
+  void lookOut(Clock::duration waited) {
+    history->noteWait(current->sequence, waited, current->timeout);
+    if (const auto deserters = history->log.deserters(current->sequence); !deserters.empty()) {
+      throw departed(deserters);
+    }
+  }
+
+  std::exception_ptr explain(const Request& request, const std::string& cause) const {
+    return std::make_exception_ptr(C10_BUILD_ERROR(
+        DistBackendError, c10::str(kName, ": ", request.label().in(group), ": ", cause)));
   }
 
   const int rank;
   const int size;
   const std::string group;
   const bool usesMpi;
+  const bool comparesCalls;
+  const std::shared_ptr<History> history;
   std::shared_ptr<shm::Segment> segment;
+  const Request* current = nullptr;
   const std::shared_ptr<Health> health = std::make_shared<Health>();
   std::unique_ptr<Collectives> collectives = nullptr;
   CopyStreams copyStreams{};
@@ -133,22 +163,30 @@ class ProcessGroupMPIX::TensorMessage final : public Message {
   const Operation& operation() const { return request_.operations[0]; }
 
   std::exception_ptr conclude(std::exception_ptr error) override {
-    if (!error) {
-      try {
-        position_.resume([&] { buffers_.writeBack(); });
-        return nullptr;
-      } catch (const std::exception&) {
-        return engine_->explain(request_, std::current_exception());
+    const auto range = std::move(request_.range);
+    History& history = *engine_->history;
+    try {
+      if (error) {
+        std::rethrow_exception(error);
       }
+      position_.resume([&] { buffers_.writeBack(); });
+      history.log.end(request_.line, Logbook::State::Done);
+      return nullptr;
+    } catch (const Disagreement& cause) {
+      history.log.end(request_.line, Logbook::State::Disagreed);
+      return engine_->explain(request_, cause.what());
+    } catch (const std::exception& cause) {
+      history.log.end(request_.line, Logbook::State::Failed);
+      if (engine_->usesMpi && linked) {
+        buffers_.abandon(operation());
+      }
+      return engine_->explain(
+          request_, engine_->health->failed() ? history.annotate(cause.what(), 0) : cause.what());
     }
-    if (engine_->usesMpi && linked) {
-      buffers_.abandon(operation());
-    }
-    return engine_->explain(request_, error);
   }
 
   const std::shared_ptr<Engine> engine_;
-  const Request request_;
+  Request request_;
   const Buffers buffers_;
   StreamPosition position_;
 };
@@ -158,8 +196,11 @@ ProcessGroupMPIX::ProcessGroupMPIX(const Wiring& wiring, c10::intrusive_ptr<Opti
       options_(std::move(options)),
       usesSharedMemory_(wiring.segment != nullptr),
       engine_(new Engine{rank_, size_, options_->group_name, !wiring.mpiRanks.empty(),
-                         wiring.segment}) {
-  const Health& health = *engine_->health;
+                         !wiring.mpiRanks.empty() && options_->comparesCalls.value_or(false),
+                         history(), wiring.segment}),
+      queue_(std::make_shared<CollectiveQueue>(engine_->health)) {
+  Health& health = *engine_->health;
+  health.lookout = [engine = engine_.get()](Clock::duration waited) { engine->lookOut(waited); };
   std::unique_ptr<Link> link;
   if (!engine_->usesMpi) {
     engine_->collectives = std::make_unique<shm::HostCollectives>(wiring.segment, health);
@@ -169,7 +210,8 @@ ProcessGroupMPIX::ProcessGroupMPIX(const Wiring& wiring, c10::intrusive_ptr<Opti
         MpiCollectives::Setup{wiring.mpiRanks, wiring.mpiTag, rank_, wiring.hostOf, wiring.segment,
                               options_->maxPart, wiring.crowded},
         health);
-    link = std::make_unique<MpiLink>(wiring.mpiRanks, wiring.mpiTag, options_->maxPart);
+    link = std::make_unique<MpiLink>(wiring.mpiRanks, wiring.mpiTag, options_->maxPart,
+                                     history()->log);
   }
   messenger_ =
       std::make_shared<Messenger>(std::move(link), engine_->health, rank_, size_, wiring.crowded);
@@ -237,6 +279,7 @@ void ProcessGroupMPIX::close(Timeout grace, const std::string& reason) {
     return;
   }
   queue_->awaitIdle(grace);
+  history()->dismiss();
   engine_->health->fail(reason);
   if (closed_.exchange(true)) {
     return;
@@ -249,6 +292,7 @@ void ProcessGroupMPIX::close(Timeout grace, const std::string& reason) {
   })) {
     std::this_thread::yield();
   }
+  history()->close();
   callbacks_->close(std::chrono::seconds(1));
 }
 

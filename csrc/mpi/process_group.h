@@ -15,9 +15,14 @@ class ProcessGroupMPIX : public Backend {
 
   struct Options : c10d::Backend::Options {
     Options() : c10d::Backend::Options(kName) {}
+    // An override from torch 2.14 on.
+    virtual c10::intrusive_ptr<c10d::Backend::Options> clone() const {
+      return c10::make_intrusive<Options>(*this);
+    }
 
     bool sharedMemory = true;
-    size_t maxPart = 0;  // for tests; see shm::Layout
+    std::optional<bool> comparesCalls;  // unset leaves it to TORCH_DISTRIBUTED_DEBUG
+    size_t maxPart = 0;                 // for tests; see shm::Layout
   };
 
   // How the ranks reach each other. torch_pgx/_mpi/connect.py makes them agree on it.
@@ -56,7 +61,7 @@ class ProcessGroupMPIX : public Backend {
   const bool usesSharedMemory_;
   const ForkGuard fork_;
   const std::shared_ptr<Engine> engine_;
-  const std::shared_ptr<CollectiveQueue> queue_ = std::make_shared<CollectiveQueue>();
+  const std::shared_ptr<CollectiveQueue> queue_;
   const std::shared_ptr<CallbackPool> callbacks_ = std::make_shared<CallbackPool>();
   std::shared_ptr<Messenger> messenger_;
   std::atomic<bool> closed_{false};

@@ -32,7 +32,7 @@ bool finishes(MPI_Request& request, Timeout timeout) {
     return flag != 0;
   };
   for (const auto end = Clock::now() + std::min(timeout, kForever); !sleepUntil(complete);) {
-    if (Clock::now() >= end) {
+    if (Clock::now() >= end || interpreter.isInterrupted()) {
       return false;
     }
   }
@@ -40,6 +40,7 @@ bool finishes(MPI_Request& request, Timeout timeout) {
 }
 
 Failure absent(Timeout timeout) {
+  interpreter.raiseIfInterrupted();
   return Failure("pgx_mpi: timed out after " + std::to_string(timeout.count()) +
                  " ms waiting for every process of the MPI job to call init_process_group.");
 }
@@ -104,10 +105,13 @@ void start(Timeout timeout) {
   }
 }
 
-bool allowsThreads() {
+std::string threadLevel() {
   int level = 0;
   MPI_Query_thread(&level);
-  return level == MPI_THREAD_MULTIPLE;
+  return level == MPI_THREAD_MULTIPLE     ? "MPI_THREAD_MULTIPLE"
+         : level == MPI_THREAD_SERIALIZED ? "MPI_THREAD_SERIALIZED"
+         : level == MPI_THREAD_FUNNELED   ? "MPI_THREAD_FUNNELED"
+                                          : "MPI_THREAD_SINGLE";
 }
 
 int worldRank() {

@@ -22,7 +22,7 @@ void requireRunning();
 // Starts MPI unless it runs already. Every process of the job must call this.
 void start(Timeout timeout);
 // These need a running MPI.
-bool allowsThreads();
+std::string threadLevel();
 int worldRank();
 int worldSize();
 // Every process's `text`, by world rank. Needs `start`.

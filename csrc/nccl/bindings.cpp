@@ -61,16 +61,17 @@ void bindGroup(py::module_& module) {
       .def(py::init([](int rank, int size, std::string name, Timeout timeout,
                        c10::intrusive_ptr<c10d::Store> store, std::shared_ptr<Library> library,
                        Config messageConfig, c10::Device usualDevice, bool highPriority,
-                       bool endsProcess, bool blockingWait, bool checksNan) {
+                       bool endsProcess, bool blockingWait, bool checksNan, bool comparesCalls) {
              return c10::make_intrusive<Group>(
                  Group::Setup{rank, size, std::move(name), timeout, std::move(store),
                               std::move(library), std::move(messageConfig), usualDevice,
-                              highPriority, endsProcess, blockingWait, checksNan});
+                              highPriority, endsProcess, blockingWait, checksNan, comparesCalls});
            }),
            py::arg("rank"), py::arg("size"), py::arg("name"), py::arg("timeout"), py::arg("store"),
            py::arg("library"), py::arg("message_config"), py::arg("usual_device"),
            py::arg("high_priority"), py::arg("ends_process"), py::arg("blocking_wait"),
-           py::arg("checks_nan"))
+           py::arg("checks_nan"), py::arg("compares_calls"))
+      .def("_prepare", &prepare<ProcessGroupNCCLX>)
       .def_property_readonly("_device", &Group::device)
       .def_property_readonly("_failure", &Group::failure)
       .def_property_readonly("_capturing", &Group::capturing)

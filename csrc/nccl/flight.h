@@ -67,6 +67,7 @@ class Flight {
 
   std::string describe(const std::string& group) const;
   const std::optional<c10::Stream>& stream() const { return stream_; }
+  const Label& label() const { return label_; }
   bool isMessage() const { return errand_ == nullptr && label_.sequence == 0; }
 
   const std::shared_ptr<Communicator> communicator;

@@ -2,18 +2,24 @@
 
 #include <thread>
 
-#include "core/types.h"
+#include "core/health.h"
 
 namespace pgx::nccl {
 
 // Calls `done` until it returns true. Each pause adds an eighth to the wait so far, at most
-// `longest`.
+// `longest`. Ctrl-C fails the `health` of a caller's wait, which `done` must then notice.
 template <typename Done>
-void pollUntil(Done done, Clock::duration longest = std::chrono::milliseconds(1)) {
+void pollUntil(Done done, Clock::duration longest = std::chrono::milliseconds(1),
+               Health* health = nullptr) {
   // The kernel would stretch a shorter sleep to about this.
   constexpr std::chrono::microseconds kShortestSleep{50};
-  for (const auto start = Clock::now(); !done();) {
-    const auto pause = std::min((Clock::now() - start) / 8, longest);
+  for (auto start = Clock::now(), heeded = start; !done();) {
+    const auto now = Clock::now();
+    if (health != nullptr && now - heeded >= kCheckInterval) {
+      heeded = now;
+      health->heedInterrupt();
+    }
+    const auto pause = std::min((now - start) / 8, longest);
     pause < kShortestSleep ? std::this_thread::yield() : std::this_thread::sleep_for(pause);
   }
 }

@@ -7,6 +7,7 @@
 
 #include "core/cuda_driver.h"
 #include "nccl/calls.h"
+#include "nccl/comparison.h"
 #include "nccl/rendezvous.h"
 #include "nccl/teardown.h"
 #include "nccl/work.h"
@@ -20,7 +21,8 @@ constexpr const char* kNoConnectingInCapture =
 ProcessGroupNCCLX::ProcessGroupNCCLX(Setup setup)
     : Backend(kName, setup.rank, setup.size, setup.timeout),
       setup_(std::move(setup)),
-      watchdog_(std::make_unique<Watchdog>(setup_.name, rank_, setup_.endsProcess, health_)) {
+      watchdog_(
+          std::make_unique<Watchdog>(setup_.name, rank_, setup_.endsProcess, health_, history())) {
   init();
 }
 
@@ -50,12 +52,32 @@ Backend::WorkPtr ProcessGroupNCCLX::start(const Request& request) {
   try {
     health_->check();
     bind(deviceOf(request));
+    if (setup_.comparesCalls && request.sequence != 0) [[unlikely]] {
+      compare(request);
+    }
     return isMessage(request.kind()) && !request.batch ? startOnPair(request)
                                                        : startOnGroup(request);
   } catch (const Refusal& refusal) {
     C10_THROW_ERROR(ValueError, c10::str(kName, ": ", name(request.kind()), ": ", refusal.what()));
   } catch (const Failure& failure) {
-    fail(request.label().in(setup_.name), failure);
+    fail(request.label().in(setup_.name), failure, request.sequence);
+  }
+}
+
+void ProcessGroupNCCLX::compare(const Request& request) {
+  const auto lookOut = [&] {
+    if (const auto deserters = history()->log.deserters(request.sequence); !deserters.empty()) {
+      throw departed(deserters);
+    }
+  };
+  try {
+    compareCalls(*setup_.store, request, rank_, size_, *health_, lookOut);
+  } catch (const Disagreement& error) {
+    history()->log.end(request.line, Logbook::State::Disagreed);
+    C10_THROW_ERROR(DistBackendError,
+                    c10::str(kName, ": ", request.label().in(setup_.name), ": ", error.what()));
+  } catch (const std::exception& error) {
+    throw Failure(error.what());  // also the store's own errors
   }
 }
 
@@ -107,6 +129,9 @@ Backend::WorkPtr ProcessGroupNCCLX::launch(const Request& request,
         }
         enqueue(request, *communicator, stream, rank, size, token_);
       });
+  if (launch.captured) {
+    history()->log.end(request.line, Logbook::State::Done);
+  }
   const bool blocksHost = request.kind() == Kind::Barrier || setup_.blockingWait;
   if (!blocksHost && !needsHandle(request)) {
     return {};
@@ -159,7 +184,8 @@ void ProcessGroupNCCLX::connect(const CommunicatorPtr& communicator,
   const c10::DeviceGuard guard(token_.device());
   watchdog_->watch(communicator);
   try {
-    const ncclUniqueId id = meet(*setup_.store, *communicator, members, rank_, timeout, *health_);
+    const ncclUniqueId id =
+        meet(*setup_.store, *communicator, members, rank_, timeout, *health_, history()->log);
     runErrand("connecting", communicator, timeout, [&] {
       communicator->connect(id,
                             static_cast<int>(std::ranges::find(members, rank_) - members.begin()),
@@ -309,11 +335,12 @@ void ProcessGroupNCCLX::manage(const char* step, c10::function_ref<void()> actio
   }
 }
 
-void ProcessGroupNCCLX::fail(const std::string& what, const Failure& failure) {
+void ProcessGroupNCCLX::fail(const std::string& what, const Failure& failure, uint64_t sequence) {
   // The first cause says more than what followed from it.
-  const std::string message =
+  const std::string message = history()->annotate(
       what + ": " +
-      (failed() ? "the group can no longer be used: " + health_->reason() : failure.what());
+          (failed() ? "the group can no longer be used: " + health_->reason() : failure.what()),
+      sequence);
   watchdog_->fail(message);
   C10_THROW_ERROR(DistBackendError, c10::str(kName, ": ", message));
 }
@@ -323,9 +350,11 @@ void ProcessGroupNCCLX::close(Timeout grace, const std::string& reason) {
     return;
   }
   const bool idle = grace > Timeout(0) && bound_ && watchdog_->drain(grace) && !failed();
+  history()->dismiss();
   // Destroying waits for the other ranks, so it is only for a group that they all destroy.
   if (idle && grace == kForever) {
     health_->fail(reason);
+    history()->log.leave();
     // Any two ranks made the ones that they share in the same order, since each waited for both.
     if (!destroyAll(watchdog_->forgetAll(), token_.device(), *setup_.store, timeout())) {
       TORCH_WARN(kName, ": gave up waiting for the other ranks to destroy group \"", setup_.name,
@@ -334,6 +363,7 @@ void ProcessGroupNCCLX::close(Timeout grace, const std::string& reason) {
   }
   watchdog_->abort(reason);
   watchdog_->stop();
+  history()->close();
 }
 
 }  // namespace pgx::nccl

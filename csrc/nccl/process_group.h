@@ -26,6 +26,7 @@ class ProcessGroupNCCLX : public Backend {
     bool endsProcess;
     bool blockingWait;
     bool checksNan;
+    bool comparesCalls;
   };
 
   explicit ProcessGroupNCCLX(Setup setup);
@@ -68,6 +69,7 @@ class ProcessGroupNCCLX : public Backend {
   };
 
   WorkPtr start(const Request& request) override;
+  void compare(const Request& request);
   WorkPtr startOnGroup(const Request& request);
   WorkPtr startOnPair(const Request& request);
   WorkPtr launch(const Request& request, const std::shared_ptr<Lane>& lane,
@@ -86,7 +88,7 @@ class ProcessGroupNCCLX : public Backend {
                  c10::function_ref<void()> call);
   // Runs a step of managing the group, under its lock. A Failure in it is the end of the group.
   void manage(const char* step, c10::function_ref<void()> action);
-  [[noreturn]] void fail(const std::string& what, const Failure& failure);
+  [[noreturn]] void fail(const std::string& what, const Failure& failure, uint64_t sequence = 0);
 
   Setup setup_;
   const ForkGuard fork_;

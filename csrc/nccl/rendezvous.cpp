@@ -7,8 +7,8 @@
 namespace pgx::nccl {
 
 ncclUniqueId meet(c10d::Store& store, const Communicator& communicator,
-                  const std::vector<int>& members, int rank, Timeout timeout,
-                  const Health& health) {
+                  const std::vector<int>& members, int rank, Timeout timeout, Health& health,
+                  Logbook& log) {
   const auto keyOf = [&](int member) { return communicator.key() + "/" + std::to_string(member); };
   const std::string idKey = communicator.key() + "/id";
   const auto deadline = Clock::now() + timeout;
@@ -20,6 +20,11 @@ ncclUniqueId meet(c10d::Store& store, const Communicator& communicator,
           if (store.check(keys)) {
             return true;
           }
+          for (const int member : members) {
+            if (log.gone(member)) {
+              throw departed({member});
+            }
+          }
           if (Clock::now() < deadline) {
             return false;
           }
@@ -27,7 +32,7 @@ ncclUniqueId meet(c10d::Store& store, const Communicator& communicator,
           std::erase_if(missing, [&](int member) { return store.check({keyOf(member)}); });
           throw timedOut(timeout, missing.empty() ? std::vector{members[0]} : missing);
         },
-        std::chrono::milliseconds(50));
+        kCheckInterval, &health);
   };
 
   store.set(keyOf(rank), "");

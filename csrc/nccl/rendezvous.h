@@ -2,6 +2,7 @@
 
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
+#include "core/logbook.h"
 #include "nccl/communicator.h"
 
 namespace pgx::nccl {
@@ -9,6 +10,7 @@ namespace pgx::nccl {
 // Waits until all `members`, which are ranks of the group, have come to connect this communicator,
 // and returns its id. NCCL's own wait has no timeout, and could not say who is missing.
 ncclUniqueId meet(c10d::Store& store, const Communicator& communicator,
-                  const std::vector<int>& members, int rank, Timeout timeout, const Health& health);
+                  const std::vector<int>& members, int rank, Timeout timeout, Health& health,
+                  Logbook& log);
 
 }  // namespace pgx::nccl

@@ -70,7 +70,7 @@ bool destroyAll(std::vector<std::shared_ptr<Communicator>> communicators, c10::D
     if (someStay) {
       store.set(kSomeStay, "");
     }
-    while (!ends() && !store.check({kSomeStay})) {
+    while (!ends() && !store.check({kSomeStay}) && !interpreter.isInterrupted()) {
       if (Clock::now() > deadline) {
         return false;
       }

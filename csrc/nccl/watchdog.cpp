@@ -101,6 +101,10 @@ bool Watchdog::sweep() {
                        "\" met an error of the device: ", error.what());
   }
   if (trouble && !aborted_) {
+    const auto isCollective = [](const auto& flight) { return flight->label().sequence != 0; };
+    const auto first = std::ranges::find_if(flights_, isCollective);
+    trouble =
+        history_->annotate(*trouble, first == flights_.end() ? 0 : (*first)->label().sequence);
     endsProcess_ ? endProcess(*trouble) : abort(*trouble);
   }
   for (const auto& flight : flights_) {
@@ -134,6 +138,9 @@ void Watchdog::dropEnded() {
     const std::vector<bool> ended = answer_.get();
     for (size_t i = 0; i < ended.size(); ++i) {
       if (ended[i]) {
+        if (flights_[i]->succeeded()) {
+          history_->log.end(flights_[i]->label().line, Logbook::State::Done);
+        }
         flights_[i] = nullptr;
       }
     }
@@ -153,7 +160,16 @@ std::optional<std::string> Watchdog::findTrouble(Clock::time_point now) {
              ": " + *error;
     }
   }
+  // Asking costs a system call for each neighbour, so only the first flight of a lane does.
+  std::unordered_set<const Lane*> asked;
   for (const auto& flight : flights_) {
+    if (asked.insert(flight->lane).second) {
+      const auto waited = now - (flight->deadline - flight->timeout);
+      history_->noteWait(flight->label().sequence, waited, flight->timeout);
+      if (const std::vector<int> ranks = deserters(*flight); !ranks.empty()) {
+        return flight->describe(group_) + ": " + departed(ranks).what();
+      }
+    }
     if (now > flight->deadline) {
       const std::string last = flight->communicator->library().GetLastError(nullptr);
       return c10::str(
@@ -164,6 +180,18 @@ std::optional<std::string> Watchdog::findTrouble(Clock::time_point now) {
     }
   }
   return std::nullopt;
+}
+
+std::vector<int> Watchdog::deserters(const Flight& flight) const {
+  Logbook& log = history_->log;
+  const Label& label = flight.label();
+  if (!flight.isMessage()) {
+    return label.sequence == 0 ? std::vector<int>() : log.deserters(label.sequence);
+  }
+  // The other peers of a batch are not kept.
+  std::vector<int> ranks = label.operations == 1 ? std::vector{label.peer} : log.readable();
+  std::erase_if(ranks, [&](int rank) { return !log.owesMessage(rank); });
+  return ranks;
 }
 
 // Nothing is aborted first. That would let the kernels behind NCCL's run on what it left.
@@ -178,8 +206,8 @@ void Watchdog::endProcess(const std::string& reason) const {
 bool Watchdog::drain(Timeout grace) {
   const auto deadline = Clock::now() + grace;
   bool empty = false;
-  pollUntil([&] { return (empty = sweep()) || health_->failed() || Clock::now() > deadline; },
-            10ms);
+  pollUntil([&] { return (empty = sweep()) || health_->failed() || Clock::now() > deadline; }, 10ms,
+            health_.get());
   return empty;
 }
 

@@ -5,21 +5,24 @@
 #include <thread>
 
 #include "core/callback_pool.h"
+#include "core/history.h"
 #include "nccl/flight.h"
 
 namespace pgx::nccl {
 
-// A thread that looks over a group's flights and communicators, for timeouts and for NCCL's
-// asynchronous errors. It never takes the GIL, calls CUDA, or waits for a lock that is held inside
-// NCCL.
+// A thread that looks over a group's flights and communicators, for timeouts, dead neighbours and
+// NCCL's asynchronous errors. It never takes the GIL, calls CUDA, or waits for a lock that is held
+// inside NCCL.
 class Watchdog {
  public:
   // With `endsProcess` false, a failure aborts the group's communicators instead.
-  Watchdog(std::string group, int rank, bool endsProcess, std::shared_ptr<Health> health)
+  Watchdog(std::string group, int rank, bool endsProcess, std::shared_ptr<Health> health,
+           std::shared_ptr<History> history)
       : group_(std::move(group)),
         rank_(rank),
         endsProcess_(endsProcess),
-        health_(std::move(health)) {}
+        health_(std::move(health)),
+        history_(std::move(history)) {}
   ~Watchdog() { stop(); }
 
   void start(c10::Device device);
@@ -47,6 +50,7 @@ class Watchdog {
   bool sweep();
   void dropEnded();
   std::optional<std::string> findTrouble(Clock::time_point now);
+  std::vector<int> deserters(const Flight& flight) const;
   [[noreturn]] void endProcess(const std::string& reason) const;
 
   const std::string group_;
@@ -54,6 +58,7 @@ class Watchdog {
   const bool endsProcess_;
   std::atomic<bool> aborted_{false};
   const std::shared_ptr<Health> health_;
+  const std::shared_ptr<History> history_;
   const std::shared_ptr<CallbackPool> helpers_ = std::make_shared<CallbackPool>();
   std::optional<c10::Device> device_;
 

@@ -9,11 +9,12 @@
 
 namespace pgx::nccl {
 
-bool awaitOnHost(Flight& flight, const Health& health, Timeout patience) {
+bool awaitOnHost(Flight& flight, Health& health, Timeout patience) {
   const c10::DeviceGuard guard(flight.stream()->device());
   const CaptureExemption exemption;
   const auto deadline = Clock::now() + std::min(patience, kForever);
-  pollUntil([&] { return flight.ended(health) || health.failed() || Clock::now() > deadline; });
+  pollUntil([&] { return flight.ended(health) || health.failed() || Clock::now() > deadline; },
+            Timeout(1), &health);
   if (!flight.succeeded()) {
     health.check();
   }
@@ -21,7 +22,7 @@ bool awaitOnHost(Flight& flight, const Health& health, Timeout patience) {
 }
 
 StreamWork::StreamWork(int rank, const Request& request, at::Tensor token, Lane::Launch launch,
-                       std::shared_ptr<const Lane> lane, std::shared_ptr<const Health> health,
+                       std::shared_ptr<const Lane> lane, std::shared_ptr<Health> health,
                        bool blocksHost)
     : c10d::Work(rank, request.batch ? c10d::OpType::COALESCED : opTypeOf(request.kind())),
       results_(request.results()),
@@ -44,7 +45,7 @@ std::exception_ptr StreamWork::exception() const {
 void StreamWork::throwIfFailed() const {
   fork_.check();
   if (const auto error = exception()) {
-    std::rethrow_exception(error);
+    raiseToCaller(error);
   }
 }
 

@@ -8,15 +8,14 @@ namespace pgx::nccl {
 
 // Blocks the host until the flight ends, at most `patience`. Returns whether it did.
 // Throws Failure if the group fails first.
-bool awaitOnHost(Flight& flight, const Health& health, Timeout patience = kForever);
+bool awaitOnHost(Flight& flight, Health& health, Timeout patience = kForever);
 
 // The handle of an operation on a stream. Waiting for it orders the caller's stream.
 class StreamWork final : public c10d::Work {
  public:
   // `token` is any tensor on the device.
   StreamWork(int rank, const Request& request, at::Tensor token, Lane::Launch launch,
-             std::shared_ptr<const Lane> lane, std::shared_ptr<const Health> health,
-             bool blocksHost);
+             std::shared_ptr<const Lane> lane, std::shared_ptr<Health> health, bool blocksHost);
 
   bool isCompleted() override;
   bool isSuccess() const override { return !exception(); }
@@ -39,7 +38,7 @@ class StreamWork final : public c10d::Work {
   const at::Tensor token_;
   const Lane::Launch launch_;
   const std::shared_ptr<const Lane> lane_;
-  const std::shared_ptr<const Health> health_;
+  const std::shared_ptr<Health> health_;
   const bool blocksHost_;
   const uint64_t sequence_;
   const int peer_;

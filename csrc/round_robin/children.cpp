@@ -1,20 +1,12 @@
 #include "round_robin/children.h"
 
+#include <thread>
 #include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
 
 #include "core/backend.h"
 
 namespace pgx::round_robin {
 namespace {
-
-// A backend that cannot say, such as Gloo, is of no use after an error.
-bool canGoOn(c10d::Backend& backend) {
-  try {
-    return backend.getError() == c10d::ErrorType::SUCCESS;
-  } catch (const c10::Error&) {
-    return false;
-  }
-}
 
 // Destroying a Gloo group only takes it off this list.
 bool isRegistered(const std::string& name, const c10d::ProcessGroup* group) {
@@ -25,21 +17,23 @@ bool isRegistered(const std::string& name, const c10d::ProcessGroup* group) {
   }
 }
 
-std::string textOf(const std::exception_ptr& error) {
+}  // namespace
+
+bool hasFailed(c10d::Backend& backend) {
   try {
-    std::rethrow_exception(error);
-  } catch (const c10::Error& known) {
-    return known.what_without_backtrace();
-  } catch (const std::exception& known) {
-    return known.what();
+    return backend.getError() != c10d::ErrorType::SUCCESS;
+  } catch (const c10::Error&) {
+    return false;
   }
 }
 
-}  // namespace
-
 Children::Children(std::vector<BackendPtr> backends,
-                   const std::vector<c10::intrusive_ptr<c10d::ProcessGroup>>& lenders)
-    : size_(backends.size()), backends_(std::move(backends)) {
+                   const std::vector<c10::intrusive_ptr<c10d::ProcessGroup>>& lenders,
+                   std::shared_ptr<History> history)
+    : history(std::move(history)), size_(backends.size()), backends_(std::move(backends)) {
+  for (const BackendPtr& backend : backends_) {
+    gloo_.push_back(backend->getBackendName() == "gloo");
+  }
   for (const auto& group : lenders) {
     lenders_.emplace_back(group->getGroupName(), group.get());
   }
@@ -62,22 +56,40 @@ std::vector<BackendPtr> Children::owned() const {
   return lenders_.empty() ? backends_ : std::vector<BackendPtr>();
 }
 
-void Children::onError(const std::exception_ptr& error, std::span<const size_t> indices) {
+std::exception_ptr Children::onError(const std::exception_ptr& error, size_t index,
+                                     const Label& label) {
   std::unique_lock lock(mutex_);
-  const std::vector<BackendPtr> backends = backends_;
+  const BackendPtr child = failed() ? nullptr : backends_[index];
   lock.unlock();
-  for (const size_t index : indices) {
-    if (!failed() && !canGoOn(*backends[index])) {
-      health_.fail(c10::str("child ", index, " failed: ", textOf(error)));
-      // They stay referenced, since this may be one of their own threads.
-      for (const BackendPtr& backend : owned()) {
-        if (auto* ours = dynamic_cast<pgx::Backend*>(backend.get())) {
-          ours->close(Timeout(0), health_.reason());  // so that its calls name the cause
-        }
-        backend->abort();
+  std::string cause;
+  try {
+    std::rethrow_exception(error);
+  } catch (const c10::Error& known) {
+    cause = known.what_without_backtrace();
+  } catch (const std::exception& known) {
+    cause = known.what();
+  }
+  const bool gloo = gloo_[index];
+  history->log.end(label.line, Logbook::State::Failed);
+  if (child && (label.sequence != 0 || gloo || hasFailed(*child))) {
+    // Other children name the missing ranks and the files themselves.
+    const std::string annotated = history->annotate(cause, label.sequence);
+    cause = gloo ? annotated : cause;
+    health_.fail(c10::str("child ", index, " failed: ", cause));
+    // They stay referenced, since this may be one of their own threads.
+    for (const BackendPtr& backend : owned()) {
+      if (auto* ours = dynamic_cast<pgx::Backend*>(backend.get())) {
+        ours->close(Timeout(0), health_.reason());  // so that its calls name the cause
       }
+      backend->abort();
     }
   }
+  if (!gloo) {
+    return error;
+  }
+  return std::make_exception_ptr(C10_BUILD_ERROR(
+      DistBackendError,
+      c10::str(kBackendName, ": ", label.in(history->group()), ": child ", index, ": ", cause)));
 }
 
 void Children::close(const std::string& reason, bool abort) {
@@ -86,9 +98,21 @@ void Children::close(const std::string& reason, bool abort) {
   }
   health_.fail(reason);
   std::unique_lock lock(mutex_);
-  const auto released = std::pair(std::exchange(backends_, {}), std::exchange(pending_, {}));
+  auto released = std::pair(std::exchange(backends_, {}), std::exchange(pending_, {}));
   tracked_ = 0;
   lock.unlock();
+  // Gloo cannot abort, and its destructor waits for its calls.
+  if (includeGloo() && !released.second.empty()) {
+    std::thread([released = std::move(released)] {
+      for (const Pending& each : released.second) {
+        try {
+          each.work->wait();
+        } catch (const std::exception&) {
+          // It is the handle's to report.
+        }
+      }
+    }).detach();
+  }
 }
 
 void Children::track(WorkPtr work, Footprint footprint) {
@@ -117,9 +141,16 @@ void Children::dropAbandoned() {
     std::unique_lock lock(mutex_);
     const auto found =
         std::ranges::find(pending_, 1, [](const Pending& each) { return each.work.use_count(); });
-    oldest = found == pending_.end() ? WorkPtr() : found->work;
+    if (found == pending_.end()) {
+      return;
+    }
+    oldest = found->work;
+    // It goes last, since some of Gloo's handles complete only in wait(), and would hide the rest.
+    Pending moved = std::move(*found);
+    pending_.erase(found);
+    pending_.push_back(std::move(moved));
     lock.unlock();
-    if (!oldest || !oldest->isCompleted()) {
+    if (!oldest->isCompleted()) {
       return;
     }
   }

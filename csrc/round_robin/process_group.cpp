@@ -18,7 +18,8 @@ constexpr int64_t kStripeUnit = 64;  // elements, so that a stripe starts on a c
 ProcessGroupRoundRobin::ProcessGroupRoundRobin(Setup setup)
     : c10d::Backend(setup.children.at(0)->getRank(), setup.children[0]->getSize()),
       coalesces_(setup.children[0]->supportsCoalescing()),
-      children_(std::make_shared<Children>(std::move(setup.children), setup.lenders)),
+      children_(std::make_shared<Children>(std::move(setup.children), setup.lenders,
+                                           std::make_shared<History>(rank_, size_))),
       weights_(std::move(setup.weights)),
       stripeFrom_(weights_.size() > 1 ? std::max<size_t>(setup.stripeFrom, 1) : SIZE_MAX),
       oneAtATime_(setup.oneAtATime),
@@ -33,13 +34,15 @@ void ProcessGroupRoundRobin::setTimeout(Timeout timeout) {
 
 void ProcessGroupRoundRobin::end(const std::string& reason, bool abort) {
   // Results that are still on their way to a strided tensor need this. Errors have their handles.
-  for (const WorkPtr& work : abort ? std::vector<WorkPtr>() : children_->unfinished(nullptr)) {
+  for (const WorkPtr& work :
+       abort || failed() ? std::vector<WorkPtr>() : children_->unfinished(nullptr)) {
     try {
       work->wait();
     } catch (const std::exception&) {
       break;
     }
   }
+  history()->close();
   children_->close(reason, abort);
   std::unique_lock lock(lastMutex_);
   const auto released = std::exchange(last_, std::nullopt);
@@ -57,10 +60,12 @@ WorkPtr ProcessGroupRoundRobin::collective(const Plan& plan, Call call) {
   if (coalesces_ && inBlock()) {
     blockDevice_ = plan.device;
     blockFootprint_.merge(plan.footprint());
-    return callChild(0, call);
+    return logged(plan.entry, [&](const Label& label) { return callChild(0, label, call); });
   }
   const auto stripes = plan.bytes >= stripeFrom_ ? plan.cut() : std::nullopt;
-  WorkPtr work = stripes ? inStripes(*stripes, plan) : inTurn(plan.device, call);
+  WorkPtr work = logged(plan.entry, [&](const Label& label) {
+    return stripes ? inStripes(*stripes, plan, label) : inTurn(plan, label, call);
+  });
   if (work) {
     children_->track(work, plan.footprint());
   }
@@ -70,29 +75,51 @@ WorkPtr ProcessGroupRoundRobin::collective(const Plan& plan, Call call) {
   return keep(std::move(work));
 }
 
-WorkPtr ProcessGroupRoundRobin::inTurn(c10::Device device, Call call) {
+WorkPtr ProcessGroupRoundRobin::logged(Logbook::Entry entry,
+                                       c10::function_ref<WorkPtr(const Label&)> start) {
+  Logbook& log = history()->log;
+  const bool counts = !isMessage(entry.signature.kind);
+  entry.sequence = counts ? ++sequence_ : 0;
+  const uint64_t line = log.begin(entry);
+  try {
+    WorkPtr work =
+        start({entry.signature.kind, entry.sequence, 1, entry.signature.root, entry.tag, line});
+    if (!work || (coalesces_ && inBlock())) {
+      log.end(line, Logbook::State::Done);
+    }
+    return work;
+  } catch (...) {
+    // Unless the group has failed, it was refused here alone, and the others count the next call.
+    sequence_ -= counts && !failed();
+    log.end(line, failed() ? Logbook::State::Failed : Logbook::State::Refused);
+    throw;
+  }
+}
+
+WorkPtr ProcessGroupRoundRobin::inTurn(const Plan& plan, const Label& label, Call call) {
   const size_t index = turn_++ % children_->size();
   WorkPtr work;
   try {
-    work = callInOrder(index, device, call);
-  } catch (const c10::DistBackendError&) {
-    throw;  // the other ranks have made this call too
+    work = callInOrder(index, plan.device, label, call);
   } catch (...) {
-    --turn_;  // it was refused here alone, and they will count the corrected one
+    --turn_;
     throw;
   }
   if (!work) {
     return work;
   }
-  return c10::make_intrusive<RoutedWork>(std::move(work), children_, RoutedWork::Indices{index},
-                                         device.is_cpu());
+  auto ending = plan.results != nullptr && children_->includeGloo()
+                    ? std::make_unique<RoutedWork::Ending>(*plan.results)
+                    : nullptr;
+  return c10::make_intrusive<RoutedWork>(RoutedWork::Parts{{index, std::move(work)}}, children_,
+                                         label, plan.device.is_cpu(), std::move(ending));
 }
 
-WorkPtr ProcessGroupRoundRobin::inStripes(const Stripes& stripes, const Plan& plan) {
+WorkPtr ProcessGroupRoundRobin::inStripes(const Stripes& stripes, const Plan& plan,
+                                          const Label& label) {
   const double total = std::accumulate(weights_.begin(), weights_.end(), 0.0);
   const int64_t length = stripes.length();
-  std::vector<WorkPtr> works;
-  RoutedWork::Indices indices;
+  RoutedWork::Parts parts;
   double before = 0;
   for (int64_t index = 0, begin = 0; begin < length; ++index) {
     before += weights_[index];
@@ -102,78 +129,93 @@ WorkPtr ProcessGroupRoundRobin::inStripes(const Stripes& stripes, const Plan& pl
       continue;
     }
     try {
-      works.push_back(callInOrder(index, plan.device, [&](c10d::Backend& child) {
-        return plan.stripe(child, stripes, begin, end);
-      }));
+      parts.emplace_back(index, callInOrder(index, plan.device, label, [&](c10d::Backend& child) {
+                           return plan.stripe(child, stripes, begin, end);
+                         }));
     } catch (const std::exception& error) {
-      if (!works.empty()) {
+      if (!parts.empty() && !failed()) {
         this->end(
             c10::str("child ", index, " refused a stripe after others had begun: ", error.what()),
             true);
       }
       throw;
     }
-    indices.push_back(index);
     begin = end;
   }
-  return c10::make_intrusive<RoutedWork>(joinWorks(rank_, std::move(works)), children_,
-                                         std::move(indices), plan.device.is_cpu(),
+  return c10::make_intrusive<RoutedWork>(std::move(parts), children_, label, plan.device.is_cpu(),
                                          stripes.ending());
 }
 
 WorkPtr ProcessGroupRoundRobin::barrier(const c10d::BarrierOptions& opts) {
-  const c10::Device device = opts.device.value_or(c10::kCPU);
-  if (coalesces_ && inBlock()) {
-    return callChild(0, [&](c10d::Backend& child) { return child.barrier(opts); });
+  const bool batched = coalesces_ && inBlock();
+  WorkPtr work = logged({}, [&](const Label& label) {
+    return batched ? callChild(0, label, [&](c10d::Backend& child) { return child.barrier(opts); })
+                   : onAll(opts, label);
+  });
+  if (batched) {
+    return work;
   }
-  auto ending = std::make_unique<RoutedWork::Ending>();
-  ending->finish = [earlier = children_->unfinished(nullptr)] {
-    for (const WorkPtr& work : earlier) {
-      work->wait();  // moves its results into place
-    }
-  };
-  c10d::BarrierOptions each = opts;
-  each.asyncOp = true;
-  std::vector<WorkPtr> works;
-  RoutedWork::Indices indices;
-  for (size_t index = 0; index < children_->size(); ++index) {
-    works.push_back(
-        callInOrder(index, device, [&](c10d::Backend& child) { return child.barrier(each); }));
-    indices.push_back(index);
-  }
-  WorkPtr work = c10::make_intrusive<RoutedWork>(joinWorks(rank_, std::move(works)), children_,
-                                                 std::move(indices), false, std::move(ending));
+  children_->track(work, {});
   if (!opts.asyncOp) {
     work->wait();
   }
   return keep(std::move(work));
 }
 
-// By tag alone, so that ranks match whatever else each has sent. NCCL has batches, and no tags.
-WorkPtr ProcessGroupRoundRobin::message(int tag, Call call) {
-  const size_t index = coalesces_ ? 0 : std::max(tag, 0) % children_->size();
-  WorkPtr work = callChild(index, call);
-  if (!work || (coalesces_ && inBlock())) {
-    return work;
+WorkPtr ProcessGroupRoundRobin::onAll(const c10d::BarrierOptions& opts, const Label& label) {
+  auto ending = std::make_unique<RoutedWork::Ending>();
+  ending->finish = [earlier = children_->unfinished(nullptr)] {
+    for (const WorkPtr& work : earlier) {
+      work->wait();  // moves its results into place
+    }
+  };
+  const c10::Device device = opts.device.value_or(c10::kCPU);
+  c10d::BarrierOptions each = opts;
+  each.asyncOp = true;
+  RoutedWork::Parts parts;
+  for (size_t index = 0; index < children_->size(); ++index) {
+    parts.emplace_back(index, callInOrder(index, device, label, [&](c10d::Backend& child) {
+                         return child.barrier(each);
+                       }));
   }
-  return keep(c10::make_intrusive<RoutedWork>(std::move(work), children_,
-                                              RoutedWork::Indices{index}, false));
+  return c10::make_intrusive<RoutedWork>(std::move(parts), children_, label,
+                                         device.is_cpu() && !coalesces_, std::move(ending));
 }
 
-WorkPtr ProcessGroupRoundRobin::callChild(size_t index, Call call) {
+// By tag alone, so that ranks match whatever else each has sent. NCCL has batches, and no tags.
+WorkPtr ProcessGroupRoundRobin::message(Logbook::Entry entry, int peer, int tag, Call call) {
+  const size_t index = coalesces_ ? 0 : std::max(tag, 0) % children_->size();
+  entry.signature.root = peer;
+  entry.tag = tag;
+  return logged(entry, [&](const Label& label) -> WorkPtr {
+    WorkPtr work = callChild(index, label, call);
+    if (!work || (coalesces_ && inBlock())) {
+      return work;
+    }
+    return keep(c10::make_intrusive<RoutedWork>(RoutedWork::Parts{{index, std::move(work)}},
+                                                children_, label, false));
+  });
+}
+
+WorkPtr ProcessGroupRoundRobin::callChild(size_t index, const Label& label, Call call) {
   const BackendPtr child = children_->get(index);
   try {
     return call(*child);
   } catch (const c10::DistError&) {
-    children_->onError(std::current_exception(), {&index, 1});
+    std::rethrow_exception(children_->onError(std::current_exception(), index, label));
+  } catch (...) {
+    if (hasFailed(*child)) {  // as after Ctrl-C
+      children_->onError(std::current_exception(), index, label);
+    }
     throw;
   }
 }
 
 // NCCL's kernels of two communicators can deadlock unless every GPU runs them in one order.
-WorkPtr ProcessGroupRoundRobin::callInOrder(size_t index, c10::Device device, Call call) {
+WorkPtr ProcessGroupRoundRobin::callInOrder(size_t index, c10::Device device, const Label& label,
+                                            Call call) {
   if (!oneAtATime_ || device.is_cpu()) [[likely]] {
-    return callChild(index, call);
+    return callChild(index, label, call);
   }
   const c10::impl::VirtualGuardImpl api(device.type());
   const c10::DeviceGuard guard(device.has_index() ? device : api.getDevice());
@@ -192,7 +234,7 @@ WorkPtr ProcessGroupRoundRobin::callInOrder(size_t index, c10::Device device, Ca
       reached.block(stream);
     }
   }
-  WorkPtr work = callChild(index, call);
+  WorkPtr work = callChild(index, label, call);
   lock.lock();
   last_ = Last{work, stream, captured};
   lock.unlock();
@@ -227,10 +269,12 @@ WorkPtr ProcessGroupRoundRobin::endCoalescing() {
   if (!coalesces_) {
     return joinWorks(rank_, std::move(works));
   }
-  WorkPtr work = callInOrder(0, device, [](c10d::Backend& child) { return child.endCoalescing(); });
+  const Label label{.operations = 0};
+  WorkPtr work =
+      callInOrder(0, device, label, [](c10d::Backend& child) { return child.endCoalescing(); });
   if (work) {
-    work =
-        c10::make_intrusive<RoutedWork>(std::move(work), children_, RoutedWork::Indices{0}, false);
+    work = c10::make_intrusive<RoutedWork>(RoutedWork::Parts{{0, std::move(work)}}, children_,
+                                           label, false);
     children_->track(work, std::exchange(blockFootprint_, {}));
   }
   return work;

@@ -29,14 +29,15 @@ class ProcessGroupRoundRobin : public c10d::Backend {
   }
   void setTimeout(Timeout timeout) override;
   void setSequenceNumberForGroup() override {}
-  uint64_t getSequenceNumberForGroup() override { return turn_; }
+  uint64_t getSequenceNumberForGroup() override { return sequence_; }
   bool supportsCoalescing() const override { return coalesces_; }
   void startCoalescing() override;
   WorkPtr endCoalescing() override;
   void shutdown() override { end("it was destroyed.", false); }
   void abort() override { end("it was aborted.", true); }
   // At exit, when the children close themselves.
-  void close(Timeout, const std::string&) {}
+  void close(Timeout, const std::string&) { history()->dismiss(); }
+  const std::shared_ptr<History>& history() const { return children_->history; }
   bool failed() const { return children_->failed(); }
 
   WorkPtr barrier(const c10d::BarrierOptions& opts) override;
@@ -55,6 +56,10 @@ class ProcessGroupRoundRobin : public c10d::Backend {
   WorkPtr allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
                                           const c10d::AllgatherOptions& opts) override;
   WorkPtr gather(TensorLists& outputs, Tensors& inputs, const c10d::GatherOptions& opts) override;
+#if PGX_HAS_GATHER_SINGLE
+  WorkPtr gather_single(at::Tensor& output, at::Tensor& input,
+                        const c10d::GatherOptions& opts) override;
+#endif
   WorkPtr scatter(Tensors& outputs, TensorLists& inputs, const c10d::ScatterOptions& opts) override;
   WorkPtr reduce_scatter(Tensors& outputs, TensorLists& inputs,
                          const c10d::ReduceScatterOptions& opts) override;
@@ -78,29 +83,36 @@ class ProcessGroupRoundRobin : public c10d::Backend {
 
   // What a collective touches, and how it is cut if it is large enough.
   struct Plan {
+    Logbook::Entry entry;
     c10::function_ref<Footprint()> footprint;
     c10::Device device;
     bool async;
     size_t bytes = 0;
     Cut cut = nullptr;
     Stripe stripe = nullptr;
+    const Tensors* results = nullptr;  // where Gloo's future would hold something else
   };
 
   template <typename Written, typename Read, typename Opts, typename Method>
-  WorkPtr whole(Written& written, Read& read, const Opts& opts, Method method);
+  WorkPtr whole(Kind kind, Written& written, Read& read, const Opts& opts, Method method);
   template <typename Opts, typename Method>
-  WorkPtr inPlace(Tensors& tensors, const Opts& opts, Method method, bool written = true);
+  WorkPtr inPlace(Kind kind, Tensors& tensors, const Opts& opts, Method method,
+                  bool written = true);
   WorkPtr gathering(const Tensors& many, const at::Tensor& one, const c10d::AllgatherOptions& opts,
                     Call call);
   WorkPtr scattering(const at::Tensor& one, const Tensors& many,
                      const c10d::ReduceScatterOptions& opts, Call call);
 
   WorkPtr collective(const Plan& plan, Call call);
-  WorkPtr inTurn(c10::Device device, Call call);
-  WorkPtr inStripes(const Stripes& stripes, const Plan& plan);
-  WorkPtr message(int tag, Call call);
-  WorkPtr callChild(size_t index, Call call);
-  WorkPtr callInOrder(size_t index, c10::Device device, Call call);
+  WorkPtr inTurn(const Plan& plan, const Label& label, Call call);
+  WorkPtr inStripes(const Stripes& stripes, const Plan& plan, const Label& label);
+  WorkPtr onAll(const c10d::BarrierOptions& opts, const Label& label);
+  WorkPtr message(Logbook::Entry entry, int peer, int tag, Call call);
+  // Numbers the call and enters it in the logbook. A handle that `start` returns enters the
+  // outcome.
+  WorkPtr logged(Logbook::Entry entry, c10::function_ref<WorkPtr(const Label&)> start);
+  WorkPtr callChild(size_t index, const Label& label, Call call);
+  WorkPtr callInOrder(size_t index, c10::Device device, const Label& label, Call call);
   WorkPtr keep(WorkPtr work);
   bool inBlock() const { return coalescer_.load() == std::this_thread::get_id(); }
   void end(const std::string& reason, bool abort);
@@ -112,6 +124,7 @@ class ProcessGroupRoundRobin : public c10d::Backend {
   const bool oneAtATime_;
   std::atomic<Timeout> timeout_;
   std::atomic<uint64_t> turn_{0};
+  std::atomic<uint64_t> sequence_{0};
 
   // For `oneAtATime`: the last collective, or else the stream on which it ran.
   struct Last {

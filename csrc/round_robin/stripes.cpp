@@ -25,15 +25,17 @@ std::optional<Stripes> Stripes::of(const Tensors& tensors, bool written) {
   return stripes;
 }
 
-std::optional<Stripes> Stripes::gathering(const Tensors& many, const at::Tensor& one, int size) {
-  return cut(one, many, size, true);
+std::optional<Stripes> Stripes::gathering(const Tensors& many, const at::Tensor& one, int rank,
+                                          int size) {
+  return cut(one, many, rank, size, true);
 }
 
-std::optional<Stripes> Stripes::scattering(const at::Tensor& one, const Tensors& many, int size) {
-  return cut(one, many, size, false);
+std::optional<Stripes> Stripes::scattering(const at::Tensor& one, const Tensors& many, int rank,
+                                           int size) {
+  return cut(one, many, rank, size, false);
 }
 
-std::optional<Stripes> Stripes::cut(const at::Tensor& one, const Tensors& many, int size,
+std::optional<Stripes> Stripes::cut(const at::Tensor& one, const Tensors& many, int rank, int size,
                                     bool gathers) {
   const auto fits = [&](const at::Tensor& each) {
     return isPlain(each, gathers) && each.numel() * std::ssize(many) == one.numel() * size;
@@ -47,10 +49,11 @@ std::optional<Stripes> Stripes::cut(const at::Tensor& one, const Tensors& many, 
     std::ranges::move(stripes.flatten(each, gathers).split(one.numel()),
                       std::back_inserter(stripes.many_));
   }
-  // Stripes run at once, so one may not write what another reads. An exact overlap is within one.
+  // Stripes run at once, so one may not write what another reads. An exact overlap is within one,
+  // and all children allow it for the rank's own part.
   const bool crosses = std::ranges::any_of(stripes.many_, [&](const at::Tensor& part) {
     return Footprint(part, nullptr).conflictsWith(Footprint(one, nullptr)) &&
-           part.const_data_ptr() != one.const_data_ptr();
+           (&part != &stripes.many_[rank] || part.const_data_ptr() != one.const_data_ptr());
   });
   stripes.one_ = stripes.flatten(one, !gathers, crosses);
   return stripes;

@@ -11,8 +11,10 @@ class Stripes {
   // For a collective that works in place.
   static std::optional<Stripes> of(const Tensors& tensors, bool written);
   // `many` is one tensor for each rank, or one that holds them all.
-  static std::optional<Stripes> gathering(const Tensors& many, const at::Tensor& one, int size);
-  static std::optional<Stripes> scattering(const at::Tensor& one, const Tensors& many, int size);
+  static std::optional<Stripes> gathering(const Tensors& many, const at::Tensor& one, int rank,
+                                          int size);
+  static std::optional<Stripes> scattering(const at::Tensor& one, const Tensors& many, int rank,
+                                           int size);
 
   int64_t length() const { return one_.numel(); }
   Tensors one(int64_t begin, int64_t end) const { return {one_.slice(0, begin, end)}; }
@@ -21,7 +23,7 @@ class Stripes {
   std::unique_ptr<RoutedWork::Ending> ending() const;
 
  private:
-  static std::optional<Stripes> cut(const at::Tensor& one, const Tensors& many, int size,
+  static std::optional<Stripes> cut(const at::Tensor& one, const Tensors& many, int rank, int size,
                                     bool gathers);
   at::Tensor flatten(const at::Tensor& tensor, bool written, bool separate = false);
 

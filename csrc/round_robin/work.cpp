@@ -1,14 +1,42 @@
 #include "round_robin/work.h"
 
+#include "core/work.h"
+
 namespace pgx::round_robin {
+namespace {
+
+WorkPtr joinParts(const RoutedWork::Parts& parts) {
+  if (parts.size() == 1) {
+    return parts[0].second;
+  }
+  std::vector<WorkPtr> works;
+  for (const auto& [index, work] : parts) {
+    works.push_back(work);
+  }
+  return joinWorks(-1, std::move(works));
+}
+
+}  // namespace
+
+RoutedWork::RoutedWork(Parts parts, std::shared_ptr<Children> children, const Label& label,
+                       bool onCpu, std::unique_ptr<Ending> ending)
+    : c10d::Work(-1, parts[0].second->retrieveOpType()),
+      parts_(std::move(parts)),
+      inner_(joinParts(parts_)),
+      children_(std::move(children)),
+      label_(label),
+      onCpu_(onCpu),
+      ending_(std::move(ending)) {}
 
 bool RoutedWork::isCompleted() {
-  if (!inner_->isCompleted()) {
+  if (!waited_ && !inner_->isCompleted()) {
     return false;
   }
-  const std::exception_ptr error = inner_->exception();
-  error ? onError(error) : finish();
-  children_->forget(this);
+  if (const std::exception_ptr error = inner_->exception()) {
+    onError(error);
+  } else {
+    finish();
+  }
   return true;
 }
 
@@ -19,51 +47,70 @@ bool RoutedWork::wait(std::chrono::milliseconds timeout) {
       inner_->wait(timeout);
       waited_ = onCpu_;
     }
-  } catch (...) {
+  } catch (const std::exception&) {
     // A wait that only gave up leaves the call pending.
-    if (timeout == kNoTimeout || inner_->isCompleted()) {
-      onError(std::current_exception());
-      children_->forget(this);
+    if (timeout != kNoTimeout && !inner_->isCompleted()) {
+      throw;
     }
-    throw;
+    std::rethrow_exception(onError(std::current_exception()));
   }
   finish();
-  children_->forget(this);
   c10d::Work::synchronize();
   return true;
 }
 
 c10::intrusive_ptr<c10::ivalue::Future> RoutedWork::getFuture() {
   const auto future = inner_->getFuture();
+  // This comes before the user's callbacks, which may start calls that must follow this one. They
+  // could not wait for it: Gloo completes a handle only after the callbacks of its future.
+  auto settle = [self = c10::intrusive_ptr<RoutedWork>::reclaim_copy(this)](
+                    c10::ivalue::Future& done) -> std::exception_ptr {
+    if (done.hasError()) {
+      return self->onError(done.exception_ptr(), true);
+    }
+    self->waited_ = self->onCpu_;
+    if (self->onCpu_ || self->ending_) {
+      self->finish();
+    }
+    return nullptr;
+  };
   // The child's own future is complete when its work is. Only a call with an ending needs another.
   if (!ending_) {
-    future->addCallback([children = children_, indices = indices_](c10::ivalue::Future& done) {
-      if (done.hasError()) {
-        children->onError(done.exception_ptr(), {indices.data(), indices.size()});
-      }
-    });
+    future->addCallback([settle](c10::ivalue::Future& done) { settle(done); });
     return future;
   }
   return future->then(
-      [self = c10::intrusive_ptr<RoutedWork>::reclaim_copy(this)](c10::ivalue::Future& done) {
-        if (done.hasError()) {
-          self->onError(done.exception_ptr());
-          std::rethrow_exception(done.exception_ptr());
+      [settle, results = ending_->results](c10::ivalue::Future& done) {
+        if (const std::exception_ptr error = settle(done)) {
+          std::rethrow_exception(error);
         }
-        self->finish();
-        return c10::IValue(self->ending_->results);
+        return c10::IValue(results);
       },
       c10::ListType::ofTensors());
 }
 
-void RoutedWork::onError(const std::exception_ptr& error) {
-  children_->onError(error, {indices_.data(), indices_.size()});
+std::exception_ptr RoutedWork::onError(const std::exception_ptr& error, bool inCallback) {
+  const auto culprit = std::ranges::find_if(parts_, [&](const auto& part) {
+    return inCallback ? parts_.size() > 1 && part.second->getFuture()->hasError()
+                      : part.second->exception() != nullptr;
+  });
+  const size_t index = (culprit == parts_.end() ? parts_[0] : *culprit).first;
+  const std::exception_ptr explained = children_->onError(error, index, label_);
+  children_->forget(this);
+  return explained;
 }
 
 void RoutedWork::finish() {
-  if (ending_ && ending_->finish) {
-    std::call_once(finished_, ending_->finish);
+  if (ending_) {
+    // Dropped at once, since a barrier's holds the calls before it.
+    std::call_once(finished_, [&] {
+      if (const auto finish = std::exchange(ending_->finish, nullptr)) {
+        finish();
+      }
+    });
   }
+  children_->history->log.end(label_.line, Logbook::State::Done);
+  children_->forget(this);
 }
 
 }  // namespace pgx::round_robin

@@ -7,7 +7,7 @@ namespace pgx::round_robin {
 // The handle of a call on one child or several. It tells the group how the call ended.
 class RoutedWork final : public c10d::Work {
  public:
-  using Indices = c10::SmallVector<size_t, 4>;
+  using Parts = c10::SmallVector<std::pair<size_t, WorkPtr>, 2>;  // each child and its handle
 
   // What a call that was cut up or copied needs at its end.
   struct Ending {
@@ -15,14 +15,8 @@ class RoutedWork final : public c10d::Work {
     std::function<void()> finish;
   };
 
-  RoutedWork(WorkPtr inner, std::shared_ptr<Children> children, Indices indices, bool onCpu,
-             std::unique_ptr<Ending> ending = nullptr)
-      : c10d::Work(-1, inner->retrieveOpType()),
-        inner_(std::move(inner)),
-        children_(std::move(children)),
-        indices_(std::move(indices)),
-        onCpu_(onCpu),
-        ending_(std::move(ending)) {}
+  RoutedWork(Parts parts, std::shared_ptr<Children> children, const Label& label, bool onCpu,
+             std::unique_ptr<Ending> ending = nullptr);
 
   bool isCompleted() override;
   bool wait(std::chrono::milliseconds timeout) override;
@@ -37,12 +31,13 @@ class RoutedWork final : public c10d::Work {
   uint64_t getSequencenumber() const override { return inner_->getSequencenumber(); }
 
  private:
-  void onError(const std::exception_ptr& error);
+  std::exception_ptr onError(const std::exception_ptr& error, bool inCallback = false);
   void finish();
 
+  const Parts parts_;
   const WorkPtr inner_;
   const std::shared_ptr<Children> children_;
-  const Indices indices_;
+  const Label label_;
   const bool onCpu_;
   const std::unique_ptr<Ending> ending_;
   std::atomic<bool> waited_{false};

@@ -1,5 +1,6 @@
 #include "shm/collectives.h"
 
+#include <cstring>
 #include <utility>
 
 #include "core/spin.h"
@@ -8,55 +9,13 @@
 namespace pgx::shm {
 namespace {
 
-// In the uneven collectives no rank knows every size. So each adds a hash for every buffer that it
-// gives and subtracts one for every buffer that it expects: the group's total is zero if they fit.
-uint64_t balanceOf(const Collective& collective, int rank, int size) {
-  const auto edge = [](uint64_t from, uint64_t to, const Bytes* bytes) {
-    return bytes == nullptr ? 0 : mix(mix(mix(0, from << 32 | to), bytes->size()), 0);
-  };
-  // Each rank takes its own hash of the whole size from that of rank 0.
-  uint64_t balance = mix(0, collective.whole) * (rank == 0 ? size - 1 : -1);
-  for (int peer = 0; peer < size && !inPlace(collective.signature.kind); ++peer) {
-    balance += edge(rank, peer, collective.given(peer)) - edge(peer, rank, collective.taken(peer));
-  }
-  return balance;
-}
-
 Bytes windowOf(const Bytes* part, size_t offset, size_t length) {
   return part == nullptr ? Bytes() : window(*part, offset, length);
 }
 
-size_t largestOf(const Collective& collective) {
-  size_t largest = 0;
-  for (const auto& side : {collective.inputs, collective.outputs}) {
-    for (const Bytes bytes : side) {
-      largest = std::max(largest, bytes.size());
-    }
-  }
-  return largest;
-}
-
-std::string describe(const Call& call) {
-  const Signature& signature = call.signature;
-  std::string text = name(signature.kind);
-  if (signature.kind == Kind::Barrier) {
-    return text;
-  }
-  if (signature.reduction != Reduction::None) {
-    text.append(" ").append(name(signature.reduction));
-  }
-  text.append(" of ").append(dtypeName(signature.dtype));
-  text.append(inPlace(signature.kind) ? ", " : ", in parts of up to ");
-  text.append(std::to_string(call.largest)).append(" bytes");
-  if (hasRoot(signature.kind)) {
-    text.append(", root ").append(std::to_string(signature.root));
-  }
-  return text;
-}
-
 }  // namespace
 
-HostCollectives::HostCollectives(std::shared_ptr<Segment> segment, const Health& health,
+HostCollectives::HostCollectives(std::shared_ptr<Segment> segment, Health& health,
                                  std::vector<int> ranks, Wait wait)
     : segment_(std::move(segment)),
       health_(health),
@@ -69,12 +28,9 @@ HostCollectives::HostCollectives(std::shared_ptr<Segment> segment, const Health&
       sources_(size_) {}
 
 // Every algorithm takes its first step even if it has no data. Until then it changes no tensor,
-// and `largest_` is only this rank's.
+// and `call_.largest` is only this rank's.
 void HostCollectives::run(const Collective& collective) {
-  collective_ = &collective;
-  verified_ = false;
-  largest_ = largestOf(collective);
-  sameSize_ = inPlace(collective.signature.kind);
+  begin(collective, inPlace(collective.signature.kind));
   switch (collective.signature.kind) {
     case Kind::Barrier:
       return step();
@@ -82,8 +38,11 @@ void HostCollectives::run(const Collective& collective) {
       return broadcast(collective.outputs[0], collective.signature.root);
     case Kind::AllReduce:
     case Kind::Reduce:
-      return largest_ <= segment_->layout.oneShot ? reduceEverywhere(collective.outputs[0])
-                                                  : reduceInShares(collective.outputs[0]);
+      if (call_.largest <= sizeof Slot::brief) {
+        return reduceInSlots(collective.outputs[0]);
+      }
+      return call_.largest <= segment_->layout.oneShot ? reduceEverywhere(collective.outputs[0])
+                                                       : reduceInShares(collective.outputs[0]);
     case Kind::ReduceScatter:
       return reduceScatter(collective.inputs, collective.outputs[0]);
     default:
@@ -91,14 +50,59 @@ void HostCollectives::run(const Collective& collective) {
   }
 }
 
-void HostCollectives::agree(const Collective& collective, size_t bytes) {
-  Collective bare = collective;
-  bare.inputs = bare.outputs = {};
-  collective_ = &bare;
+void HostCollectives::begin(const Collective& collective, bool sameSize) {
+  collective_ = &collective;
+  call_ = callOf(collective, rank_, size_);
   verified_ = false;
-  largest_ = bytes;
-  sameSize_ = true;
+  sameSize_ = sameSize;
+}
+
+void HostCollectives::announce(const Collective& collective, size_t bytes) {
+  announced_ = collective;
+  announced_->inputs = announced_->outputs = {};
+  begin(*announced_, true);
+  call_.largest = bytes;
+  publish({});
+}
+
+void HostCollectives::settle(bool waits) {
+  if (announced_ && (waits || firstMissing(0) == size_)) {
+    const Collective bare = *std::exchange(announced_, std::nullopt);
+    collective_ = &bare;
+    completeStep();
+  }
+}
+
+bool HostCollectives::runAtOnce(std::span<const Collective> stages) {
+  const size_t room = roundDown(part_ / stages.size(), kCacheLine);
+  begin(stages[0], false);
+  for (size_t i = 1; i < stages.size(); ++i) {
+    const Call call = callOf(stages[i], rank_, size_);
+    call_.largest = std::max(call_.largest, call.largest);
+    call_.balance += (2 * i + 1) * call.balance;
+  }
+  if (call_.largest > room) {
+    return false;
+  }
+  for (size_t i = 0; i < stages.size(); ++i) {
+    forEachPeer(rank_, size_, [&](int peer) {
+      const Bytes given = *stages[i].given(peer);
+      copyBytes(cell(peer) + i * room, given.data(), given.size());
+    });
+  }
   step();
+  for (size_t i = 0; i < stages.size(); ++i) {
+    const Bytes own = *stages[i].given(rank_);
+    if (stages[i].signature.kind == Kind::ReduceScatter) {
+      reduceCells(own, stages[i].outputs[0].data(), i * room);
+      continue;
+    }
+    for (int peer = 0; peer < size_; ++peer) {
+      const Bytes taken = stages[i].outputs[peer];
+      copyBytes(taken.data(), peer == rank_ ? own.data() : cell(peer) + i * room, taken.size());
+    }
+  }
+  return true;
 }
 
 template <typename Part>
@@ -124,6 +128,18 @@ void HostCollectives::broadcast(Bytes data, int root) {
     if (rank_ != root) {
       copyBytes(piece.data(), slot, piece.size());
     }
+  }
+}
+
+// The data crosses between cores with the step's number, where a cell would follow it.
+void HostCollectives::reduceInSlots(Bytes data) {
+  publish(data);
+  completeStep();
+  if (collective_->reaches(rank_)) {
+    for (int peer = 0; peer < size_; ++peer) {
+      sources_[peer] = peer == rank_ ? data.data() : segment_->slot(peer, step_).brief;
+    }
+    reduceSources(data.data(), data.size());
   }
 }
 
@@ -156,7 +172,7 @@ void HostCollectives::reduceInShares(Bytes data) {
 }
 
 void HostCollectives::reduceScatter(std::span<const Bytes> inputs, Bytes output) {
-  for (size_t offset = 0; offset == 0 || offset < largest_; offset += part_) {
+  for (size_t offset = 0; offset == 0 || offset < call_.largest; offset += part_) {
     deal([&](int peer) { return window(inputs[peer], offset, part_); });
     step();
     reduceCells(window(inputs[rank_], offset, part_), window(output, offset, part_).data());
@@ -172,12 +188,12 @@ void HostCollectives::move() {
     return windowOf(collective_->taken(peer), offset, part_);
   };
   deal([&](int peer) { return given(peer, 0); });
-  for (size_t offset = 0; offset == 0 || offset < largest_; offset += part_) {
+  for (size_t offset = 0; offset == 0 || offset < call_.largest; offset += part_) {
     step();
     // This rank's own part is copied along with the first trade, at the offset that is being
     // given: in an all-gather that is the same memory. So its first window comes last.
     const size_t next = offset + part_;
-    const size_t ownOffset = next < largest_ ? next : 0;
+    const size_t ownOffset = next < call_.largest ? next : 0;
     Bytes ownTo = taken(rank_, ownOffset);
     const std::byte* const ownFrom = given(rank_, ownOffset).data();
     forEachPeer(rank_, size_, [&](int peer) {
@@ -187,21 +203,28 @@ void HostCollectives::move() {
   }
 }
 
-void HostCollectives::reduceCells(Bytes own, std::byte* to) {
+void HostCollectives::reduceCells(Bytes own, std::byte* to, size_t offset) {
   for (int peer = 0; peer < size_; ++peer) {
-    sources_[peer] = peer == rank_ ? own.data() : cell(peer);
+    sources_[peer] = peer == rank_ ? own.data() : cell(peer) + offset;
   }
-  const Signature& signature = collective_->signature;
-  reduce({signature.element, signature.reduction, sources_, factors_.data()}, to, own.size());
+  reduceSources(to, own.size());
 }
 
-void HostCollectives::step() {
+void HostCollectives::reduceSources(std::byte* to, size_t bytes) {
+  reduce({call_.signature.element, call_.signature.reduction, sources_, factors_.data()}, to,
+         bytes);
+}
+
+void HostCollectives::publish(Bytes brief) {
   Slot& slot = segment_->slot(rank_, ++step_);
   if (!verified_) {
-    slot.call = {collective_->signature, largest_, balanceOf(*collective_, rank_, size_),
-                 collective_->factor};
+    slot.call = call_;
+    std::ranges::copy(brief, slot.brief);
   }
   slot.step.store(step_, std::memory_order_release);
+}
+
+void HostCollectives::completeStep() {
   awaitPeers();
   // The last rank to publish never sleeps, so it gets here and wakes those that do.
   segment_->stepBell().ring();
@@ -210,23 +233,22 @@ void HostCollectives::step() {
   }
 }
 
+int HostCollectives::firstMissing(int from) const {
+  while (from < size_ && arrived(from)) {
+    ++from;
+  }
+  return from;
+}
+
 void HostCollectives::awaitPeers() {
-  const auto arrived = [&](int peer) {
-    return segment_->slot(peer, step_).step.load(std::memory_order_acquire) == step_;
-  };
   int next = 0;
-  const auto allArrived = [&] {
-    while (next < size_ && arrived(next)) {
-      ++next;
-    }
-    return next == size_;
-  };
+  const auto allArrived = [&] { return (next = firstMissing(next)) == size_; };
   if (wait_ ? allArrived() : spin(allArrived, collective_->waiter, segment_->crowded)) {
     return;
   }
-  const auto start = Clock::now();
+  Vigil vigil(health_, collective_->timeout);
   while (!(wait_ ? wait_(allArrived) : segment_->stepBell().sleep(allArrived))) {
-    health_.check();
+    vigil.look();
     std::vector<int> missing, gone;
     for (int peer = next; peer < size_; ++peer) {
       // In this order, because a peer may publish and then leave.
@@ -238,7 +260,7 @@ void HostCollectives::awaitPeers() {
     if (!gone.empty()) {
       throw departed(gone);
     }
-    if (!missing.empty() && Clock::now() - start >= collective_->timeout) {
+    if (!missing.empty() && vigil.overdue()) {
       throw timedOut(collective_->timeout, missing);
     }
   }
@@ -250,8 +272,8 @@ void HostCollectives::verify() {
   uint64_t balance = 0;
   size_t largest = 0;
   for (int peer = 0; peer < size_; ++peer) {
-    const Call& call = segment_->slot(peer, step_).call;
-    if (call.signature != collective_->signature || (sameSize_ && call.largest != largest_)) {
+    const Call& call = peer == rank_ ? call_ : segment_->slot(peer, step_).call;
+    if (call.signature != call_.signature || (sameSize_ && call.largest != call_.largest)) {
       reportDisagreement();
     }
     balance += call.balance;
@@ -261,19 +283,16 @@ void HostCollectives::verify() {
   if (balance != 0) {
     reportDisagreement();
   }
-  largest_ = largest;
+  call_.largest = largest;
   verified_ = true;
 }
 
 void HostCollectives::reportDisagreement() const {
-  std::string text = "the ranks disagree.\n";
+  std::vector<Call> calls;
   for (int peer = 0; peer < size_; ++peer) {
-    text += "  rank " + std::to_string(rankOf(peer)) + ": " +
-            describe(segment_->slot(peer, step_).call) + "\n";
+    calls.push_back(segment_->slot(peer, step_).call);
   }
-  throw Disagreement(text +
-                     "Every rank must call the same collectives in the same order, and expect "
-                     "from each peer as much as that peer sends.");
+  throw disagreement(calls, ranks_);
 }
 
 }  // namespace pgx::shm

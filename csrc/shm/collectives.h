@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "core/health.h"
@@ -28,14 +29,21 @@ class HostCollectives final : public Collectives {
 
   // For a host within a larger group, `ranks` are the group's numbers for the ranks, and `wait`
   // keeps its other traffic moving.
-  HostCollectives(std::shared_ptr<Segment> segment, const Health& health,
-                  std::vector<int> ranks = {}, Wait wait = nullptr);
+  HostCollectives(std::shared_ptr<Segment> segment, Health& health, std::vector<int> ranks = {},
+                  Wait wait = nullptr);
   void run(const Collective& collective) override;
-  // Only compares the ranks' signatures and `bytes`.
-  void agree(const Collective& collective, size_t bytes);
+  // Runs several all-gathers, or several reduce-scatters, in one step. Returns false, and does
+  // nothing, if they are too large for that.
+  bool runAtOnce(std::span<const Collective> stages);
+  // The two halves of a step that only compares the ranks' signatures and `bytes`. Nothing may run
+  // between them. Unless it `waits`, the second does nothing before all ranks have come.
+  void announce(const Collective& collective, size_t bytes);
+  void settle(bool waits = true);
 
  private:
+  void begin(const Collective& collective, bool sameSize);
   void broadcast(Bytes data, int root);
+  void reduceInSlots(Bytes data);
   void reduceEverywhere(Bytes data);
   void reduceInShares(Bytes data);
   void reduceScatter(std::span<const Bytes> inputs, Bytes output);
@@ -45,19 +53,31 @@ class HostCollectives final : public Collectives {
   template <typename Part>
   void deal(Part part);
   // Reduces `own` with the contents of all cells.
-  void reduceCells(Bytes own, std::byte* to);
+  void reduceCells(Bytes own, std::byte* to, size_t offset = 0);
+  void reduceSources(std::byte* to, size_t bytes);
   // The cell that this rank holds until the next step. `peer` filled it before the last one.
   std::byte* cell(int peer) const {
     return step_ % 2 == 0 ? segment_->cell(rank_, peer) : segment_->cell(peer, rank_);
   }
   int rankOf(int peer) const { return ranks_.empty() ? peer : ranks_[peer]; }
-  void step();
+  void step() {
+    publish({});
+    completeStep();
+  }
+  void publish(Bytes brief);
+  void completeStep();
+  // A rank does not read its own slot, since a peer may have taken the cache line by now.
+  bool arrived(int peer) const {
+    return peer == rank_ ||
+           segment_->slot(peer, step_).step.load(std::memory_order_acquire) == step_;
+  }
+  int firstMissing(int from) const;
   void awaitPeers();
   void verify();
   [[noreturn]] void reportDisagreement() const;
 
   const std::shared_ptr<Segment> segment_;
-  const Health& health_;
+  Health& health_;
   const std::vector<int> ranks_;
   const Wait wait_;
   const int rank_;
@@ -69,7 +89,8 @@ class HostCollectives final : public Collectives {
   const Collective* collective_ = nullptr;
   bool verified_ = false;
   bool sameSize_ = false;
-  size_t largest_ = 0;
+  Call call_{};
+  std::optional<Collective> announced_;
   std::vector<double> factors_;
   std::vector<std::byte*> sources_;
 };

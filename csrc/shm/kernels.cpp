@@ -39,6 +39,15 @@ class KeepDenormals {
 
 }  // namespace
 
+const char* vectorInstructions() {
+#if defined(__x86_64__)
+  if (kHasAvx2) {
+    return "AVX2 and F16C";
+  }
+#endif
+  return "those of the compiler's baseline";
+}
+
 void copyBytes(std::byte* to, const std::byte* from, size_t bytes) {
   if (bytes == 0 || to == from) {
     return;
@@ -75,7 +84,7 @@ void reduce(const Reducer& reducer, std::byte* to, size_t bytes) {
   size_t done = 0;
 #if defined(__x86_64__)
   const KeepDenormals guard;
-  if (kHasAvx2) {
+  if (kHasAvx2 && bytes >= kCacheLine) {
     done = reduceAvx2(reducer, to, bytes);
   }
 #endif

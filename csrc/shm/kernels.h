@@ -5,6 +5,9 @@
 
 namespace pgx::shm {
 
+// Those that the kernels use here, in words.
+const char* vectorInstructions();
+
 // The buffers must not overlap, unless they are the same.
 void copyBytes(std::byte* to, const std::byte* from, size_t bytes);
 

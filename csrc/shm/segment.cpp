@@ -1,13 +1,6 @@
 #include "shm/segment.h"
 
-#include <fcntl.h>
-#include <sys/mman.h>
 #include <unistd.h>
-
-#include <cerrno>
-#include <cstring>
-
-#include "core/health.h"
 
 namespace pgx::shm {
 namespace {
@@ -16,15 +9,6 @@ namespace {
 constexpr size_t kBudget = 1536 * KiB;
 // The cells and the tensor data that passes through them should stay in one core's L2 cache.
 constexpr size_t kBestPart = 64 * KiB;
-
-flock byteOf(int rank, short type) {
-  flock lock{};
-  lock.l_type = type;
-  lock.l_whence = SEEK_SET;
-  lock.l_start = rank;
-  lock.l_len = 1;
-  return lock;
-}
 
 }  // namespace
 
@@ -43,44 +27,6 @@ Layout::Layout(int size, size_t maxPart) {
   cellStride = roundUp(part, kApart);
   peerStride = cellStride + sizeof(Ring) + ring;
   region = roundUp(peersOffset + size * peerStride, sysconf(_SC_PAGESIZE));
-}
-
-Segment::Segment(int descriptor, int rank, int size, size_t maxPart, bool crowded)
-    : rank(rank), size(size), crowded(crowded), layout(size, maxPart), descriptor_(descriptor) {
-  const auto require = [&](bool succeeded, const char* action) {
-    if (!succeeded) {
-      const std::string cause = std::strerror(errno);
-      close(descriptor);
-      throw Failure(std::string("cannot ") + action + " shared memory: " + cause);
-    }
-  };
-  int reserved;
-  do {
-    reserved = fallocate(descriptor, 0, rank * layout.region, layout.region);
-  } while (reserved != 0 && errno == EINTR);
-  require(reserved == 0, "reserve");
-  flock lock = byteOf(rank, F_WRLCK);
-  require(fcntl(descriptor, F_SETLK, &lock) == 0, "lock");
-  void* base =
-      mmap(nullptr, size * layout.region, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
-  require(base != MAP_FAILED, "map");
-  base_ = static_cast<std::byte*>(base);
-}
-
-Segment::~Segment() {
-  munmap(base_, size * layout.region);
-  close(descriptor_);
-}
-
-bool Segment::present(int peer) const {
-  // Unlike F_GETLK, this also sees the locks of the calling process.
-  flock lock = byteOf(peer, F_WRLCK);
-  return fcntl(descriptor_, F_OFD_GETLK, &lock) != 0 || lock.l_type != F_UNLCK;
-}
-
-void Segment::leave() const {
-  flock lock = byteOf(rank, F_UNLCK);
-  fcntl(descriptor_, F_SETLK, &lock);
 }
 
 }  // namespace pgx::shm

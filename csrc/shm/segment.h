@@ -3,7 +3,8 @@
 
 #include <atomic>
 
-#include "core/transport.h"
+#include "core/call.h"
+#include "core/shared_file.h"
 #include "shm/doorbell.h"
 
 namespace pgx::shm {
@@ -11,21 +12,16 @@ namespace pgx::shm {
 // Processors fetch cache lines in pairs, so what different ranks write stays two lines apart.
 constexpr size_t kApart = 2 * kCacheLine;
 
-// What a rank says about the collective that it is in. See HostCollectives::verify.
-struct Call {
-  Signature signature;
-  uint64_t largest;  // bytes in the largest buffer
-  uint64_t balance;
-  double factor;
-};
-
 // Where a rank announces a step, and puts what it broadcasts. It has two; the data follows.
 struct alignas(kCacheLine) Slot {
   std::atomic<uint64_t> step;
   Call call;
+  std::byte brief[24];  // a few elements ride in the rest of the line
 
   std::byte* data() { return reinterpret_cast<std::byte*>(this + 1); }
 };
+
+static_assert(sizeof(Slot) == kCacheLine);
 
 // A queue of bytes from one rank to another. Its data follows it.
 struct Ring {
@@ -61,11 +57,13 @@ struct Layout {
 // One rank's view of the shared file, which has a region for each rank.
 class Segment {
  public:
-  // Maps the file open at `descriptor`, which it takes over, and reserves this rank's region so
-  // that its pages are near this rank and touching them cannot raise SIGBUS. Throws Failure.
-  Segment(int descriptor, int rank, int size, size_t maxPart, bool crowded);
-  ~Segment();
-  Segment(const Segment&) = delete;
+  // Takes over `descriptor`. Throws Failure.
+  Segment(int descriptor, int rank, int size, size_t maxPart, bool crowded)
+      : rank(rank),
+        size(size),
+        crowded(crowded),
+        layout(size, maxPart),
+        file_(descriptor, rank, size, layout.region) {}
 
   Slot& slot(int owner, uint64_t step) const {
     return at<Slot>(owner, Layout::kSlotsOffset + step % 2 * layout.slotStride);
@@ -79,9 +77,8 @@ class Segment {
   Doorbell& stepBell() const { return at<Doorbell>(0, 0); }
   Doorbell& mailBell(int owner) const { return at<Doorbell>(owner, kApart); }
 
-  // Each rank holds a lock on one byte of the file, and the kernel drops it when the rank dies.
-  bool present(int peer) const;
-  void leave() const;
+  bool present(int peer) const { return file_.present(peer); }
+  void leave() const { file_.leave(); }
 
   const int rank;
   const int size;
@@ -91,11 +88,10 @@ class Segment {
  private:
   template <typename T>
   T& at(int owner, size_t offset) const {
-    return *reinterpret_cast<T*>(base_ + owner * layout.region + offset);
+    return *reinterpret_cast<T*>(file_.region(owner) + offset);
   }
 
-  int descriptor_;
-  std::byte* base_ = nullptr;
+  SharedFile file_;
 };
 
 }  // namespace pgx::shm

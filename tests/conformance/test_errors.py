@@ -11,7 +11,7 @@ from torch.distributed import ReduceOp
 from tests import jobs
 from tests.conformance.operations import OPERATIONS, Case
 
-pytestmark = pytest.mark.ranks(*jobs.both(2), *jobs.stripes(2))
+pytestmark = pytest.mark.ranks(*jobs.both(2), *jobs.stripes(2), *jobs.HOSTS)
 
 
 DEVICE = "cpu"
@@ -21,6 +21,14 @@ def ones(*shape, dtype=torch.float32):
     return torch.ones(shape, dtype=dtype, device=DEVICE)
 
 
+def n():
+    return dist.get_world_size()
+
+
+def each(*shape):
+    return [ones(*shape) for _ in range(n())]
+
+
 def freed():
     tensor = ones(4)
     tensor.untyped_storage().resize_(0)
@@ -28,7 +36,7 @@ def freed():
 
 
 BAD_CALLS = {
-    "`src` is rank 2": lambda: dist.broadcast(ones(4), 2),
+    "`src` is rank [234] of": lambda: dist.broadcast(ones(4), n()),
     "`dst` is rank -1": lambda: dist.reduce(ones(4), -1),
     "`dst` is rank 5": lambda: dist.send(ones(4), group_dst=5),
     "`src` is rank -1": lambda: dist.recv(ones(4), group_src=-1),
@@ -44,33 +52,33 @@ BAD_CALLS = {
     "`op` SUM is not defined for this bits8": lambda: dist.all_reduce(ones(4).view(torch.bits8)),
     "`tensor` is written to": lambda: dist.all_reduce(ones(1).expand(4)),
     "`tensor` has no memory": lambda: dist.all_reduce(freed()),
-    "`tensor_list` has 3 tensors": lambda: dist.all_gather([ones(4), ones(4), ones(4)], ones(4)),
-    "4 elements in `tensor` and 5 in `tensor_list`": lambda: dist.all_gather(
-        [ones(5), ones(5)], ones(4)
-    ),
-    "share memory": lambda: dist.all_gather([ones(4)] * 2, ones(4)),
+    "`tensor_list` has [345] tensors": lambda: dist.all_gather([*each(4), ones(4)], ones(4)),
+    "4 elements in `tensor` and 5 in `tensor_list`": lambda: dist.all_gather(each(5), ones(4)),
+    "share memory": lambda: dist.all_gather([ones(4)] * n(), ones(4)),
     "`output_tensor` has 7 elements": lambda: dist.all_gather_single(ones(7), ones(4)),
     "4 elements in `input_tensor` and 3 in `output_tensor`": lambda: dist.all_gather_single(
-        ones(6), ones(4)
+        ones(3 * n()), ones(4)
     ),
-    "`output_tensor` has dtype float64": lambda: dist.all_gather_single(ones(8).double(), ones(4)),
+    "`output_tensor` has dtype float64": lambda: dist.all_gather_single(
+        ones(4 * n()).double(), ones(4)
+    ),
     "`gather_list` has 1 tensors": lambda: dist.gather(ones(4), [ones(4)], 0),
-    "`scatter_list` has 3 tensors": lambda: dist.scatter(ones(4), [ones(4)] * 3, 0),
+    "`scatter_list` has 5 tensors": lambda: dist.scatter(ones(4), [ones(4)] * 5, 0),
     "`input_list` has 1 tensors": lambda: dist.reduce_scatter(ones(4), [ones(4)]),
     "5 elements in `input` and 4 in `output`": lambda: dist.reduce_scatter_single(
-        ones(4), ones(10)
+        ones(4), ones(5 * n())
     ),
-    "`input` has 3 rows": lambda: dist.all_to_all_single(ones(3, 2), ones(3, 2)),
-    "`input_split_sizes` adds up to 3": lambda: dist.all_to_all_single(
-        ones(4), ones(4), [2, 2], [2, 1]
+    "`input` has 5 rows": lambda: dist.all_to_all_single(ones(5, 12), ones(5, 12)),
+    "`input_split_sizes` adds up to [357]": lambda: dist.all_to_all_single(
+        ones(2 * n()), ones(2 * n()), [2] * n(), [2] * (n() - 1) + [1]
     ),
     "`output_split_sizes` has 1 entries": lambda: dist.all_to_all_single(
-        ones(4), ones(4), [4], [2, 2]
+        ones(2 * n()), ones(2 * n()), [2 * n()], [2] * n()
     ),
     "`input_split_sizes` has the entry -1": lambda: dist.all_to_all_single(
-        ones(4), ones(4), [2, 2], [-1, 5]
+        ones(2 * n()), ones(2 * n()), [2] * n(), [-1, 5] + [2] * (n() - 2)
     ),
-    "`output_tensor_list` has 1 tensors": lambda: dist.all_to_all([ones(4)], [ones(4), ones(4)]),
+    "`output_tensor_list` has 1 tensors": lambda: dist.all_to_all([ones(4)], each(4)),
     "expects one tensor": lambda: dist.group.WORLD.allreduce([ones(4), ones(4)]),
     "`tensor` has no memory for its 4": lambda: dist.group.WORLD.allreduce_coalesced(
         [ones(4), freed()]
@@ -78,10 +86,10 @@ BAD_CALLS = {
 }
 
 
-@pytest.mark.ranks(*jobs.every(2))
+@pytest.mark.ranks(*jobs.every(2), *jobs.HOSTS)
 @pytest.mark.parametrize("words", BAD_CALLS)
 def test_a_bad_argument_is_named_and_nothing_is_sent(group, device, rank, words, monkeypatch):
-    """Rank 1 is not told. Had anything reached it, the corrected calls would go wrong."""
+    """The others are not told. Had anything reached them, the corrected calls would go wrong."""
     if rank == 0:
         monkeypatch.setitem(globals(), "DEVICE", device)
         with pytest.raises(ValueError, match=words):
@@ -113,8 +121,12 @@ def test_the_groups_timeout_ends_every_operation(device, job, rank, name):
     impatient = jobs.new_group(job, timeout=timedelta(milliseconds=100))
     if rank == 0:
         start = time.monotonic()
-        with pytest.raises(RuntimeError, match="timed out after 100 ms waiting for rank 1"):
-            Case(impatient, device, (100_000,), async_op=len(name) % 2 == 0).start(name).verify()
+        # Between hosts the kernel buffers what a rank only sends, so rank 0 must receive.
+        receives = job in jobs.HOSTS and name.startswith(("broadcast", "scatter", "send"))
+        case = Case(impatient, device, (100_000,), root=int(receives), async_op=len(name) % 2 == 0)
+        awaited = "rank 1" if n() == 2 else "ranks? [123]"
+        with pytest.raises(RuntimeError, match=f"timed out after 100 ms waiting for {awaited}"):
+            case.start(name).verify()
         assert time.monotonic() - start >= 0.1
         with pytest.raises(dist.DistBackendError, match="can no longer be used"):
             dist.barrier(impatient)
@@ -151,10 +163,10 @@ def test_a_calls_own_timeout_wins(job, rank):
 
 def test_a_receive_that_nobody_waits_for_does_not_time_out(job, rank):
     group = jobs.new_group(job, timeout=timedelta(milliseconds=500))
-    work = dist.irecv(inbox := ones(1), 1 - rank, group)
+    work = dist.irecv(inbox := ones(1), (rank - 1) % n(), group)
     time.sleep(1)
     dist.barrier()
-    dist.send(7 * ones(1), 1 - rank, group)
+    dist.send(7 * ones(1), (rank + 1) % n(), group)
     work.wait()
     assert inbox.item() == 7
 
@@ -168,10 +180,14 @@ def test_a_tensor_is_left_alone_after_its_call_timed_out(job, rank):
         with pytest.raises(dist.DistBackendError, match="timed out"):
             group.broadcast([tensor], options).wait()
     dist.barrier()
-    if rank == 1:
+    if rank != 0 and n() > 2:
+        jobs.backend_of(group)._set_default_timeout(timedelta(milliseconds=300))
+        with contextlib.suppress(dist.DistBackendError):  # on those that need rank 0
+            dist.broadcast(tensor, 1, group)
+    elif rank == 1:
         dist.broadcast(tensor, 1, group)
     dist.barrier()
-    assert tensor.tolist() == [rank] * 3
+    assert rank > 1 or tensor.tolist() == [rank] * 3
 
 
 def test_a_member_that_never_joins_is_named(job, rank):

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from tests import jobs
 
-pytestmark = pytest.mark.ranks(*jobs.on_host(3), jobs.HOSTS[2])
+pytestmark = pytest.mark.ranks(*jobs.on_host(3), jobs.UNSHRUNK_HOSTS)
 
 COUNT = 64 * 2**20 // 4
 

@@ -38,6 +38,13 @@ def test_every_shape_and_layout_is_handled(group, device, name):
         Case(group, device, shape, next(dtypes), layout, async_op=async_op).start(name).verify()
 
 
+@pytest.mark.ranks(*jobs.DETAIL)
+def test_while_torch_debugs_the_backends_compare_calls_themselves(group, device, rank):
+    assert not hasattr(jobs.backend_of(group), "wrapped_pg")
+    with pytest.raises(dist.DistBackendError, match=r"(?s)rank 0: all_reduce.*rank 1: all_reduce"):
+        dist.all_reduce(torch.ones(1 + rank, device=device))
+
+
 @pytest.mark.ranks(*jobs.FULL)
 @pytest.mark.parametrize("name", ["broadcast", "reduce", "gather", "scatter", "send_and_recv"])
 def test_any_rank_can_be_the_root(group, device, name):
@@ -78,6 +85,7 @@ def test_a_wide_group_over_mpi_gets_every_operation_right(group, device):
     *jobs.stripes(3),
     *jobs.nccl_stripes(2),
     *jobs.HOSTS,
+    *jobs.DETAIL,
 )
 @pytest.mark.parametrize("seed", range(4))
 def test_random_sequences_over_overlapping_groups_are_right(group, device, job, seed):

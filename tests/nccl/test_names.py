@@ -8,8 +8,8 @@ import torch.distributed as dist
 
 from tests import jobs
 from tests.nccl.helpers import Log, Options, needs_mpi, works
-from torch_pgx import _creators, nccl_config
-from torch_pgx._mpi import connect, segment
+from torch_pgx import _creators, _host, nccl_config
+from torch_pgx._mpi import connect
 
 pytestmark = [needs_mpi, pytest.mark.ranks(*jobs.nccl(2), backend=None)]
 
@@ -51,7 +51,7 @@ def test_pgx_falls_back_to_gloo_on_all_ranks_and_says_so_once(device, rank, obst
     if obstacle == "no MPI":
         monkeypatch.setattr(connect, "is_mpi_available", lambda: rank == 0)
     else:
-        monkeypatch.setattr(segment, "host", lambda: f"host {rank}")
+        monkeypatch.setattr(_host, "name", lambda: f"host {rank}")
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         dist.init_process_group("pgx", device_id=device)
@@ -73,7 +73,7 @@ def test_pgx_works_where_there_is_no_gpu(group):
 
 @pytest.mark.ranks(*jobs.nccl(2), backend=None, launcher="mpirun")
 def test_pgx_uses_mpi_between_hosts_under_an_mpi_launcher(device, rank, monkeypatch):
-    monkeypatch.setattr(segment, "host", lambda: f"host {rank}")
+    monkeypatch.setattr(_host, "name", lambda: f"host {rank}")
     dist.init_process_group("pgx", init_method="mpi://")
     assert dist.group.WORLD._get_backend(torch.device("cpu")).uses_mpi
     assert works(dist.group.WORLD, "cpu")

@@ -27,7 +27,7 @@ class ProcessGroupFake(Managed, Group):
                 f"has ranks 0 to {membership.size - 1}."
             )
         Group.__init__(self, membership.rank, membership.size, membership.timeout)
-        self._open(membership)
+        self._open(membership, alone=True)
 
     def _make_part(
         self, membership: Membership | None, ranks: list[int], options: Any

@@ -21,10 +21,10 @@ import torch
 
 from torch_pgx._alone.groups import Made
 from torch_pgx._alone.scratch import Scratch
+from torch_pgx._findings import Finding, spell, spell_ranks
 from torch_pgx._job import findings
 from torch_pgx._job import rank as ranks
 from torch_pgx._job.events import Answer, Ended, Job, Posted, Stepped, Waited
-from torch_pgx._job.findings import Finding, spell_ranks
 from torch_pgx._job.matcher import Matcher
 from torch_pgx._progress import Progress
 
@@ -253,7 +253,7 @@ class _Conductor:
         outcome.finding = findings.first(self._matcher)
         if outcome.finding and outcome.finding["kind"] != "groups" and self._matcher.guessed:
             outcome.problems.append(
-                f"{findings.spell(outcome.finding)}\nThis may come from reductions in groups of "
+                f"{spell(outcome.finding)}\nThis may come from reductions in groups of "
                 "which only some ranks ran. Run whole groups, or all ranks, to be sure."
             )
             outcome.finding = None

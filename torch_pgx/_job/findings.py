@@ -1,70 +1,15 @@
 """Says why a play of the ranks' calls cannot go on."""
 
-import linecache
-from collections.abc import Iterable
-from typing import Any, TypedDict
-
 from torch_pgx._alone.groups import Made
+from torch_pgx._findings import Finding, finding, spell_ranks
 from torch_pgx._job.matcher import Entry, Matcher, first_disagreement
 from torch_pgx._watch import origin
 from torch_pgx._watch.operations import ANY, MESSAGES
 
 
-class Place(TypedDict):
-    """What some ranks do, and where."""
-
-    ranks: list[int]
-    what: str
-    file: str | None
-    line: int | None
-    code: str | None
-
-
-class Finding(TypedDict):
-    kind: str
-    summary: str
-    places: list[Place]
-    advice: str
-
-
-def spell_ranks(ranks: Iterable[int]) -> str:
-    """Such as "ranks 0, 2-7"."""
-    runs: list[list[int]] = []
-    for rank in (ordered := sorted(ranks)):
-        if runs and rank == runs[-1][-1] + 1:
-            runs[-1][1:] = [rank]
-        else:
-            runs.append([rank])
-    words = ["-".join(map(str, run)) for run in runs]
-    words[8:-1] = ["..."] * (len(words) > 9)
-    return f"rank{'s' * (len(ordered) > 1)} {', '.join(words)}"
-
-
-def spell(finding: Finding) -> str:
-    lines = [finding["summary"]]
-    for place in finding["places"]:
-        lines.append(f"  {spell_ranks(place['ranks'])}: {place['what']}")
-        if place["file"]:
-            lines.append(f"      {place['file']}:{place['line']}  {place['code']}".rstrip())
-    return "\n".join([*lines, finding["advice"]])
-
-
 def first(matcher: Matcher) -> Finding | None:
     """Only what no later call of any rank could put right."""
     return _groups_differ(matcher) or _mismatch(matcher) or _stuck(matcher) or _unmade(matcher)
-
-
-def _finding(
-    kind: str, summary: str, acts: Iterable[tuple[int, str, origin.Origin | None]], advice: str
-) -> Finding:
-    places: dict[Any, Place] = {}
-    for rank, what, where in acts:
-        place = Place(ranks=[], what=what, file=None, line=None, code=None)
-        if where is not None:
-            code = linecache.getline(where.file, where.line).strip()
-            place.update({"file": origin.shorten(where.file), "line": where.line, "code": code})
-        places.setdefault((what, place["file"], place["line"]), place)["ranks"].append(rank)
-    return Finding(kind=kind, summary=summary, places=list(places.values()), advice=advice)
 
 
 def _title(made: Made) -> str:
@@ -93,7 +38,7 @@ def _groups_differ(matcher: Matcher) -> Finding | None:
         made = {rank: trace.made[name] for rank, trace in traces.items() if name in trace.made}
         odd = [rank for rank, each in made.items() if each.members != members]
         if any(rank in members or rank in made[rank].members for rank in odd):
-            return _finding(
+            return finding(
                 "groups",
                 f"Ranks make their groups in different orders, and disagree on {group.made.title}.",
                 ((r, f"makes it of {spell_ranks(m.members)}", m.origin) for r, m in made.items()),
@@ -110,9 +55,7 @@ def _unmade(matcher: Matcher) -> Finding | None:
         absent = [r for r, t in traces.items() if name not in t.made and t.left == "finished"]
         if made and absent:
             acts = [*made, *((rank, "ends without making it", None) for rank in absent)]
-            return _finding(
-                "groups", f"Members leave out {_title(group.made)}.", acts, _SAME_GROUPS
-            )
+            return finding("groups", f"Members leave out {_title(group.made)}.", acts, _SAME_GROUPS)
     return None
 
 
@@ -129,8 +72,8 @@ def _mismatch(matcher: Matcher) -> Finding | None:
     title, acts = _title(entries[0].group.made), map(_act, entries)
     if entries[0].posted.call.kind in MESSAGES:
         summary = f"A send and its receive disagree, in {title}."
-        return _finding("mismatch", summary, acts, "Give both the same dtype and shape.")
-    return _finding(
+        return finding("mismatch", summary, acts, "Give both the same dtype and shape.")
+    return finding(
         "mismatch",
         f"Ranks disagree on collective {entries[0].sequence} of {title}.",
         acts,
@@ -167,9 +110,9 @@ def _abandoned(entry: Entry, gone: list[int]) -> Finding:
         what, other = ("send", "receive") if kind == "send" else ("receive", "send")
         acts = [_act(entry), *((rank, f"ends without that {other}", None) for rank in gone)]
         advice = "Each send needs a receive with the same group and tag, and the other way round."
-        return _finding("unmatched", f"A {what} has no {other}, in {title}.", acts, advice)
+        return finding("unmatched", f"A {what} has no {other}, in {title}.", acts, advice)
     callers = [_act(entry.sources[rank]) for rank in sorted(entry.sources)]
-    return _finding(
+    return finding(
         "missing",
         f"Not every member calls collective {entry.sequence} of {title}.",
         [*callers, *((rank, "ends without calling it", None) for rank in gone)],
@@ -204,4 +147,4 @@ def _cycle(waits: dict[int, list[Entry]]) -> Finding | None:
     advice = "Give the calls one order on all ranks."
     if any(entry.posted.call.kind in MESSAGES for entry, _ in cycle):
         advice += " A send waits for its receive: exchange with batch_isend_irecv."
-    return _finding("cycle", "Ranks wait for each other.", acts, advice)
+    return finding("cycle", "Ranks wait for each other.", acts, advice)

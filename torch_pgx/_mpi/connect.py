@@ -15,9 +15,10 @@ from typing import Any
 
 import torch.distributed as dist
 
+from torch_pgx import _host
 from torch_pgx._lifecycle import Membership
 from torch_pgx._meeting import Meeting
-from torch_pgx._mpi import job, segment
+from torch_pgx._mpi import job
 from torch_pgx._mpi.loader import is_mpi_available, native
 
 
@@ -55,11 +56,13 @@ def wire(membership: Membership, pg_options: object) -> dict[str, Any]:
     rank, size = membership.rank, membership.size
     is_default = not membership.global_ranks
     options = _own_options(pg_options)
+    if options.compare_calls is None and dist.get_debug_level() == dist.DebugLevel.DETAIL:
+        options.compare_calls = True
     membership.stamp(options)
     own = _Card(
         options=repr(options),
-        host=segment.host(),
-        kernel=segment.kernel(),
+        host=_host.name(),
+        kernel=_host.kernel(),
         cpus=sorted(os.sched_getaffinity(0)),
         mpi_launched=is_default and _launched_by_mpi(size),
     )
@@ -154,14 +157,14 @@ def _share_memory(
 
     if rank == neighbours[0]:
         try:
-            created = segment.create()
-            memory, offer = attach(created["descriptor"]), created
+            created = _host.create_memory("pgx_mpi")
+            memory, offer = attach(created.descriptor), created
         except (OSError, dist.DistBackendError) as error:
             problem = str(error)
     offer = meeting.exchange(offer)[neighbours[0]]
     if rank != neighbours[0] and offer is not None:
         try:
-            memory = attach(segment.open_offered(offer))
+            memory = attach(_host.open_memory(_host.Offer(*offer)))
         except (OSError, dist.DistBackendError) as error:
             problem = str(error)
     for peer, text in enumerate(meeting.exchange(problem)):
@@ -178,7 +181,7 @@ def _agree_on_mpi(meeting: Meeting, why: str) -> tuple[list[int], int]:
         own = {
             "job": job.identity(),
             "rank": mpi.world_rank(),
-            "threads": mpi.allows_threads(),
+            "threads": mpi.thread_level(),
             "tag": 16384 + secrets.randbelow(16384),
         }
     members = meeting.exchange(own)
@@ -190,9 +193,11 @@ def _agree_on_mpi(meeting: Meeting, why: str) -> tuple[list[int], int]:
     ranks = [member["rank"] for member in members]
     if len({member["job"] for member in members}) > 1 or len(set(ranks)) < len(ranks):
         raise _LacksMpi(f"{need} its ranks belong to different MPI jobs. {job.HOW_TO_LAUNCH}")
-    if not all(member["threads"] for member in members):
-        raise _LacksMpi(
-            f"{need} MPI was started without MPI_THREAD_MULTIPLE. Let torch_pgx start it, or ask "
-            'for that level (mpi4py.rc.thread_level = "multiple").'
-        )
+    for rank, member in enumerate(members):
+        if member["threads"] != "MPI_THREAD_MULTIPLE":
+            raise _LacksMpi(
+                f"{need} on rank {rank} MPI was started with {member['threads']}, and not "
+                "MPI_THREAD_MULTIPLE. Let torch_pgx start it, or ask for that level "
+                '(mpi4py.rc.thread_level = "multiple").'
+            )
     return ranks, members[0]["tag"]

@@ -10,6 +10,7 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
+from torch_pgx._mpi import container
 from torch_pgx._mpi.loader import native
 
 HOW_TO_LAUNCH = (
@@ -23,6 +24,10 @@ class Launch:
     launcher: str
     size: int | None  # None if the launcher does not say
     speaks_mpi: bool  # whether the loaded MPI can start under it
+
+
+def library_name() -> str:
+    return " ".join(native().library_version().splitlines()[0].split(",")[0].split())
 
 
 def is_open_mpi() -> bool:
@@ -58,14 +63,15 @@ def start(timeout: timedelta) -> None:
         found = Launch("a launcher that set WORLD_SIZE", int(os.environ["WORLD_SIZE"]), False)
     if found is not None and found.size != 1 and not (found.speaks_mpi or native().running()):
         raise _cannot_join(found, "cannot join them into one job")
+    if not native().running():
+        container.adapt_mpi()
     native().start(timeout)
     if found is not None and found.size not in (None, native().world_size()):
         raise _cannot_join(found, f"sees a job of {native().world_size()}")
 
 
 def _cannot_join(found: Launch, outcome: str) -> Exception:
-    library = native().library_version().splitlines()[0].split(",")[0]
     return dist.DistBackendError(
-        f"pgx_mpi: {found.launcher} started {found.size} processes, but {library} {outcome}. "
-        f"{HOW_TO_LAUNCH} The launcher must belong to that MPI."
+        f"pgx_mpi: {found.launcher} started {found.size} processes, but {library_name()} "
+        f"{outcome}. {HOW_TO_LAUNCH} The launcher must belong to that MPI."
     )

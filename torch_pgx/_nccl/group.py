@@ -47,6 +47,7 @@ class ProcessGroupNCCLX(Managed, Group):
         self._eager = False
 
         facts = {"max_communicators": own.max_communicators, "library": self._version()}
+        facts["compare_calls"] = own.compare_calls
         prefix, _ = agree(membership, settings.facts() | facts)
         local_rank = os.environ.get("LOCAL_RANK", "")
         place = (
@@ -66,6 +67,7 @@ class ProcessGroupNCCLX(Managed, Group):
             ends_process=own.on_error == "exit",
             blocking_wait=own.blocking_wait,
             checks_nan=own.nan_check,
+            compares_calls=own.compare_calls,
         )
         self._router.start(self, prefix)
         self._open(membership)
@@ -139,7 +141,8 @@ class ProcessGroupNCCLX(Managed, Group):
                 "pgx_nccl: shrink_group needs a group that was made with `device_id`. torch would "
                 "register the new one for CPU tensors."
             )
-        if self._owner is not None:
+        owner = None if self._owner is None else self._owner()
+        if owner is not None and len(owner._device_types) > 1:
             warnings.warn(
                 "pgx_nccl: torch's shrink_group keeps the backend for the GPU only. Make a group "
                 "for CPU tensors with new_group.",

@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
+import torch.distributed as dist
 from torch._C._distributed_c10d import Backend
 from torch.distributed.constants import default_pg_timeout
 
@@ -52,6 +53,7 @@ _OPTIONS: dict[str, tuple[object, Callable[[str, Any], Any]]] = {
     "on_error": (None, _one_of("exit", "raise", None)),
     "blocking_wait": (None, _one_of(True, False, None)),
     "nan_check": (None, _one_of(True, False, None)),
+    "compare_calls": (None, _one_of(True, False, None)),
     "max_communicators": (8, _count),
     "library": (None, _path),
 }
@@ -67,6 +69,7 @@ class Options(Backend.Options):
     on_error: Literal["exit", "raise"] | None
     blocking_wait: bool | None
     nan_check: bool | None
+    compare_calls: bool | None
     max_communicators: int
     library: str | os.PathLike[str] | None
 
@@ -147,6 +150,8 @@ def adopt(given: Any) -> Options:
             setattr(options, name, _flag(variable))
     if options.config.blocking is None and _flag("TORCH_NCCL_USE_COMM_NONBLOCKING"):
         options.config.blocking = 0
+    if options.compare_calls is None:
+        options.compare_calls = dist.get_debug_level() == dist.DebugLevel.DETAIL
     if options.on_error is None:
         handling = os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", "").strip()
         options.on_error = "raise" if options.blocking_wait or handling in ("0", "2") else "exit"

@@ -52,7 +52,9 @@ class ProcessGroupRoundRobin(Managed, Group):
             one_at_a_time,
             membership.timeout,
         )
-        self._open(membership)
+        alone = any(each.name() == "pgx_fake" for each in backends)
+        # Groups of different members may be made under one name, at once.
+        self._open(membership.under(f"history/{membership.global_rank(0)}"), alone=alone)
 
     def eager_connect_single_device(self, device: torch.device | None) -> None:
         super().eager_connect_single_device(device)

@@ -1,12 +1,13 @@
-"""check: would the job hang?"""
+"""check: would the job hang, or why did it?"""
 
 import argparse
+from pathlib import Path
 from typing import Any
 
-from torch_pgx._job import findings
-from torch_pgx._job.conductor import conduct
+from torch_pgx import _findings
+from torch_pgx._arguments import UsageError
+from torch_pgx._history import diagnosis, reading
 from torch_pgx._tools import words
-from torch_pgx._tools.jobs import job_of
 
 _STATUS = {"clean": 0, "finding": 1, "inconclusive": 2}
 
@@ -20,6 +21,36 @@ def _usual_sample(size: int) -> list[range]:
 
 
 def run(arguments: argparse.Namespace) -> tuple[dict[str, Any], str, int]:
+    if arguments.history and (arguments.script or arguments.world_size):
+        raise UsageError("--history reads the files of a job, and takes no script or --world-size.")
+    if arguments.history:
+        return _check_history(arguments.history)
+    if not (arguments.script and arguments.world_size):
+        raise UsageError("give --world-size and a script, or --history and a job's folder.")
+    return _check_script(arguments)
+
+
+def _check_history(paths: list[Path]) -> tuple[dict[str, Any], str, int]:
+    files = [file for path in paths for file in reading.files_in(path)]
+    groups = reading.read(files)
+    finding, at_fault = diagnosis.diagnose(groups) or (None, [])
+    ranks = sorted({rank for group in groups for rank in group.rings})
+    folders = sorted({str(file.parent) for file in files})
+    verdict = "finding" if finding else "clean"
+    report = {"verdict": verdict, "finding": finding, "at_fault": at_fault}
+    text = words.paragraphs(
+        _findings.spell(finding) if finding else "No finding.",
+        f"At fault: {_findings.spell_ranks(at_fault)}." * bool(at_fault),
+        f"Read {words.count(len(groups), 'group')} of {_findings.spell_ranks(ranks)} in "
+        f"{', '.join(folders)}.",
+    )
+    return report | {"ranks": ranks, "folders": folders}, text, _STATUS[verdict]
+
+
+def _check_script(arguments: argparse.Namespace) -> tuple[dict[str, Any], str, int]:
+    from torch_pgx._job.conductor import conduct  # which takes a second to load
+    from torch_pgx._tools.jobs import job_of
+
     size = arguments.world_size
     job = job_of(
         arguments, size, _usual_sample(size) if arguments.ranks is None else arguments.ranks
@@ -41,7 +72,7 @@ def run(arguments: argparse.Namespace) -> tuple[dict[str, Any], str, int]:
         "redirected": outcome.redirected,
     }
     if outcome.finding:
-        headline = findings.spell(outcome.finding)
+        headline = _findings.spell(outcome.finding)
     elif outcome.problems:
         headline = "Inconclusive."
     else:

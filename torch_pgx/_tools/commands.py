@@ -9,7 +9,18 @@ import traceback
 from pathlib import Path
 from typing import Any
 
-from torch_pgx._arguments import UsageError, byte_count, natural, positive, positives, rank_ranges
+from torch_pgx._arguments import (
+    UsageError,
+    byte_count,
+    byte_counts,
+    names,
+    natural,
+    positive,
+    positives,
+    rank_ranges,
+    some_of,
+)
+from torch_pgx._collectives import KINDS
 from torch_pgx._script import Script
 from torch_pgx._watch import origin
 
@@ -50,16 +61,16 @@ def describe(commands: Any) -> None:
     add = links.add_argument
     add("-o", "--output", type=Path, default=Path("links.json"), help="default: %(default)s")
     add("--backend", default="pgx_mpi", help="default: %(default)s")
-    add("--device", default="cpu", help="the type of device (default: %(default)s)")
     add("--largest", type=byte_count, default=2**26, metavar="BYTES", help="default: 64M")
-    _add_nproc(links)
+    _add_ranks(links)
 
-    check = command("check", "find out whether a job would hang, without running it together")
+    check = command("check", "find out whether a job would hang, or why one did")
     add = check.add_argument
-    add("--world-size", type=positive, required=True, metavar="N")
+    add("--history", type=Path, nargs="+", metavar="PATH", help="read a real job's last calls")
+    add("--world-size", type=positive, metavar="N")
     add("--ranks", type=rank_ranges, help="those to run, such as 0,8-15 or all (default: up to 64)")
     _add_job(check)
-    _add_script(check)
+    _add_script(check, required=False)
 
     record = command("record", "record what one rank of a real job receives")
     add = record.add_argument
@@ -75,6 +86,45 @@ def describe(commands: Any) -> None:
     _add_writes(replay)
     add("recording", type=Path)
     _add_script(replay, required=False)
+
+    add = command("info", "show what was built, and what this host has").add_argument
+    add("--ranks", type=positive, default=2, metavar="N", help="for the core binding (default: 2)")
+
+    bench = command("bench", "time backends side by side, on the hosts of this job")
+    add = bench.add_argument
+    add("--backends", type=names, default=["pgx_mpi"], metavar="A,B", help="default: pgx_mpi")
+    add("--operations", type=some_of(KINDS), default=["all_reduce"], help=",".join(KINDS))
+    add("--sizes", type=byte_counts, default="8,1K,64K,1M,16M", help="default: %(default)s")
+    add("--dtype", choices=["float32", "bfloat16", "float16"], default="float32")
+    add("--rounds", type=positive, default=9, metavar="N", help="default: %(default)s")
+    add("--prepared", action="store_true", help="make the calls through torch_pgx.prepare")
+    _add_children(bench)
+    _add_ranks(bench)
+
+    soak = command("soak", "run random operations, and look for wrong values and leaks")
+    add = soak.add_argument
+    add("--backend", default="pgx_mpi", help="default: %(default)s")
+    add("--operations", type=positive, default=10**6, metavar="N", help="default: %(default)s")
+    add("--threads", type=positive, metavar="N", help="default: 3, or 1 on a GPU")
+    add("--seed", type=natural, default=0, help="default: %(default)s")
+    add("--timeout", type=positive, default=120, metavar="SECONDS", help="default: %(default)s")
+    _add_children(soak)
+    _add_ranks(soak)
+
+
+def _add_children(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--children",
+        type=names,
+        default="pgx_mpi,pgx_mpi",
+        metavar="A,B",
+        help="of pgx_round_robin (default: %(default)s)",
+    )
+
+
+def _add_ranks(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", default="cpu", help="the type of device (default: %(default)s)")
+    _add_nproc(parser)
 
 
 def _add_job(parser: argparse.ArgumentParser) -> None:

@@ -11,12 +11,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from torch_pgx._arguments import UsageError
 from torch_pgx._collectives import collective
 from torch_pgx._documents import require_writable
 from torch_pgx._progress import Progress
-from torch_pgx._script import relaunch
 from torch_pgx._tools import link_model, words
+from torch_pgx._tools.ranks import become_rank
 
 _ROUNDS = 9
 # Training leaves the caches cold, which makes a small call several times as slow.
@@ -26,16 +25,7 @@ _CACHE_BYTES = 2**25
 def run(arguments: argparse.Namespace) -> tuple[dict[str, Any], str, int] | None:
     if os.environ.get("RANK", "0") == "0":
         require_writable(arguments.output)
-    if int(os.environ.get("WORLD_SIZE") or arguments.nproc or 0) < 2:
-        raise UsageError("it needs two ranks or more. Give -n, or start it with torchrun.")
-    if arguments.device != "cpu" and not torch.accelerator.is_available():
-        raise UsageError(f"there is no device of the type {arguments.device}.")
-    if "RANK" not in os.environ:
-        relaunch(arguments.nproc)
-    device = torch.device("cpu")
-    if arguments.device != "cpu":
-        device = torch.device(arguments.device, int(os.environ["LOCAL_RANK"]))
-        torch.accelerator.set_device_index(device)
+    device = become_rank(arguments, [arguments.backend], least=2)
     dist.init_process_group(arguments.backend)
     speaks, size = dist.get_rank() == 0, dist.get_world_size()
     local = int(os.environ.get("LOCAL_WORLD_SIZE", size))

@@ -6,9 +6,9 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from torch_pgx import _findings
 from torch_pgx._arguments import UsageError
 from torch_pgx._documents import require_writable
-from torch_pgx._job import findings
 from torch_pgx._job.conductor import Outcome, conduct
 from torch_pgx._job.events import Job
 from torch_pgx._tools import link_model, plan_report, plot, trace, words
@@ -38,7 +38,7 @@ def run(arguments: argparse.Namespace) -> tuple[dict[str, Any], str, int]:
     for job in [] if traces else _jobs(arguments, links):
         outcome = conduct(job, f"plan at {job.world_size}")
         if outcome.finding or outcome.problems:
-            causes = [findings.spell(outcome.finding)] if outcome.finding else outcome.problems
+            causes = [_findings.spell(outcome.finding)] if outcome.finding else outcome.problems
             notes = words.footer(outcome.notes, [])
             error = words.paragraphs(f"No plan for a world of {job.world_size}.", *causes, notes)
             return {"error": error}, error, 1 if outcome.finding else 2
@@ -96,7 +96,7 @@ def _trace_of(job: Job, outcome: Outcome) -> trace.Trace:
         if made.name not in groups:
             titles[made.title] += 1
             title = made.title + f" #{titles[made.title]}" * (titles[made.title] > 1)
-            group = trace.Group(title, len(members), hosts(members), findings.spell_ranks(members))
+            group = trace.Group(title, len(members), hosts(members), _findings.spell_ranks(members))
             groups[made.name] = len(groups), group
         index, group = groups[made.name]
         reach = group.size, group.hosts

@@ -146,6 +146,7 @@ OPERATORS: dict[str, tuple[str, Callable[[Any, Any], Sides]]] = {
     "allgather_coalesced_": ("all_gather", _columns),
     "allgather_into_tensor_coalesced_": ("all_gather", _pairs),
     "gather_": ("gather", _apart),
+    "gather_into_tensor_": ("gather", _apart),  # from torch 2.14
     "scatter_": ("scatter", _apart),
     "reduce_scatter_": ("reduce_scatter", _apart),
     "_reduce_scatter_base_": ("reduce_scatter", _apart),

@@ -37,9 +37,13 @@ class _Blocks(threading.local):
 _blocks = _Blocks()
 
 
+def is_installed() -> bool:
+    return bool(_libraries)
+
+
 def install(observer: Observer) -> None:
     _libraries.append(library := torch.library.Library("c10d", "IMPL"))
-    for name in OPERATORS:
+    for name in filter(partial(hasattr, torch.ops.c10d), OPERATORS):
         operator = getattr(torch.ops.c10d, name).default
         names = [argument.name for argument in operator._schema.arguments]
         kernel = partial(_uncompiled, _pass_on, observer, name, operator, names)

@@ -1,7 +1,7 @@
-"""The file behind a group's shared memory.
+"""Which host this is, and memory that its ranks can share.
 
-It is a memfd of a host's first rank, which the others open through /proc. So it never has a name
-to leave behind, only its owner can open it, and the size of /dev/shm does not matter.
+That is a memfd of one rank, which the others open through /proc. So it never has a name to leave
+behind, only its owner can open it, and the size of /dev/shm does not matter.
 """
 
 import ctypes
@@ -9,18 +9,18 @@ import os
 import secrets
 import socket
 from pathlib import Path
-from typing import TypedDict
+from typing import NamedTuple
 
 _CLOSE_ON_EXEC = 1
 
 
-class Offer(TypedDict):
+class Offer(NamedTuple):
     pid: int
     descriptor: int
-    name: str
+    label: str
 
 
-def host() -> str:
+def name() -> str:
     return socket.gethostname()
 
 
@@ -28,22 +28,22 @@ def kernel() -> str:
     return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
 
-def create() -> Offer:
-    name = f"pgx_mpi-{secrets.token_hex(8)}"
+def create_memory(purpose: str) -> Offer:
+    label = f"{purpose}-{secrets.token_hex(8)}"
     # Not os.memfd_create, which conda's builds of Python lack.
-    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _CLOSE_ON_EXEC)
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(label.encode(), _CLOSE_ON_EXEC)
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     os.fchmod(descriptor, 0o600)
-    return Offer(pid=os.getpid(), descriptor=descriptor, name=name)
+    return Offer(pid=os.getpid(), descriptor=descriptor, label=label)
 
 
-def open_offered(offer: Offer) -> int:
-    path = f"/proc/{offer['pid']}/fd/{offer['descriptor']}"
+def open_memory(offer: Offer) -> int:
+    path = f"/proc/{offer.pid}/fd/{offer.descriptor}"
     # Pin the file before looking at it: in another PID namespace the path means something else.
     pinned = os.open(path, os.O_PATH)
     try:
-        if offer["name"] not in os.readlink(f"/proc/self/fd/{pinned}"):
+        if offer.label not in os.readlink(f"/proc/self/fd/{pinned}"):
             raise OSError(f"{path} is not the group's memory")
         return os.open(f"/proc/self/fd/{pinned}", os.O_RDWR)
     finally:

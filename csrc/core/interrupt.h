@@ -1,0 +1,27 @@
+// Ctrl-C. Python raises KeyboardInterrupt only between bytecodes, so a wait must look for it.
+//
+// Only Python's default handler counts. A script's own may want the call to go on, or may use the
+// group, so it runs once the call has returned.
+#pragma once
+
+#include <cstdint>
+#include <exception>
+
+namespace pgx {
+
+// The bindings fill this in. Both act on the main thread only, and take the GIL there.
+struct Interpreter {
+  bool (*isInterrupted)() = [] { return false; };
+  void (*raiseIfInterrupted)() = [] {};
+};
+inline Interpreter interpreter;
+
+// Other threads cannot ask Python, and the main one may be inside torch, waiting for a future.
+// After `countInterrupts`, each SIGINT is counted on its way to Python's handler.
+void countInterrupts();
+uint64_t interruptCount();
+
+// Gives an error to the caller of the backend, or KeyboardInterrupt if that is what caused it.
+[[noreturn]] void raiseToCaller(const std::exception_ptr& error);
+
+}  // namespace pgx

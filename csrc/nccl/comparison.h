@@ -1,0 +1,15 @@
+#pragma once
+
+#include <torch/csrc/distributed/c10d/Store.hpp>
+
+#include "core/health.h"
+#include "core/operation.h"
+
+namespace pgx::nccl {
+
+// Waits until every rank has come with its collective, and throws Disagreement unless they fit. It
+// goes through the store, so it works whatever the GPU and the communicators are doing.
+void compareCalls(c10d::Store& store, const Request& request, int rank, int size, Health& health,
+                  c10::function_ref<void()> lookOut);
+
+}  // namespace pgx::nccl

@@ -1,0 +1,48 @@
+import time
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+import torch_pgx
+from tests import jobs
+from tests.conformance.operations import Case
+from torch_pgx._round_robin.options import Options as RoundRobin
+from torch_pgx.testing import Job
+
+LONG = timedelta(seconds=60)
+
+# By default pgx_nccl ends the process, which tests/nccl/test_watchdog.py covers.
+NCCL = jobs.nccl(3, options=torch_pgx.ProcessGroupNCCLX.Options(on_error="raise"))
+OVER_GLOO = [Job(3, "pgx_round_robin", options=RoundRobin(["gloo"] * 2), name="gloo")]
+FORKED = [*jobs.shm(3), *NCCL, *jobs.turns(3)]
+OVER_MPI = [*jobs.mpi(3), *jobs.HOSTS]
+
+
+def connected(job, device, seconds=None):
+    """A new group that has made one collective. A short timeout holds only from then on."""
+    group = jobs.new_group(job)
+    Case(group, device).start("all_reduce").verify()
+    meet(device)
+    if seconds is not None:
+        jobs.backend_of(group)._set_default_timeout(timedelta(seconds=seconds))
+    return group
+
+
+def meet(device):
+    dist.all_reduce(tensor := torch.ones(1, device=device))
+    tensor.item()
+
+
+def all_reduce(group, device, count=8):
+    """It blocks the host, on any backend."""
+    dist.all_reduce(torch.ones(count, device=device), group=group, async_op=True).wait(LONG)
+
+
+def receive(group, device, source):
+    dist.irecv(torch.ones(8, device=device), source, group).wait(LONG)
+
+
+def await_files(*paths):
+    while not all(path.exists() for path in paths):
+        time.sleep(0.01)

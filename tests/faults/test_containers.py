@@ -1,0 +1,137 @@
+"""The limits of a default container, other users, and an MPI that someone else started."""
+
+import os
+import platform
+import resource
+import stat
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch.distributed as dist
+
+import torch_pgx
+from tests import jobs
+from tests.commands import PYTHON, RUN, run
+from tests.faults.helpers import FORKED
+from torch_pgx import _host
+from torch_pgx._launch.mpirun import mpirun
+
+pytestmark = pytest.mark.skipif(not torch_pgx.is_mpi_available(), reason="built without MPI")
+
+# Runs a command under a seccomp filter that refuses process_vm_readv and process_vm_writev.
+FORBID = """
+import ctypes, os, struct, sys
+read = int(sys.argv[1])
+rules = [(0x20, 0, 0, 0), (0x15, 2, 0, read), (0x15, 1, 0, read + 1), (6, 0, 0, 0x7FFF0000),
+         (6, 0, 0, 0x50001)]
+code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *rule) for rule in rules))
+program = struct.pack("HP", len(rules), ctypes.addressof(code))
+prctl = ctypes.CDLL(None).prctl
+assert prctl(38, 1, 0, 0, 0) == 0 and prctl(22, 2, program, 0, 0) == 0
+os.execvp(sys.argv[2], sys.argv[2:])
+"""
+
+TRAIN = """
+import os, sys, torch, torch.distributed as dist, torch_pgx
+dist.init_process_group("pgx_mpi")
+over_mpi = dist.new_group(pg_options=torch_pgx.ProcessGroupMPIX.Options(shared_memory=False))
+for group in (None, over_mpi):
+    dist.all_reduce(tensor := torch.ones(2**22), group=group)
+    assert tensor.unique().tolist() == [2]
+assert dist.group.WORLD._get_backend(tensor.device).uses_shared_memory
+if sys.argv[1:]:
+    dist.barrier()
+    print("killed", flush=True)
+    os.kill(os.getpid(), 9)
+"""
+
+FUNNELED = """
+import mpi4py
+mpi4py.rc.thread_level = "funneled"
+from mpi4py import MPI
+import torch, torch.distributed as dist, torch_pgx
+dist.init_process_group("pgx_mpi", init_method="mpi://")
+try:
+    dist.new_group(pg_options=torch_pgx.ProcessGroupMPIX.Options(shared_memory=False))
+except dist.DistBackendError as error:
+    print(error)
+dist.all_reduce(tensor := torch.ones(1), async_op=True).get_future().wait()
+assert tensor == 2
+"""
+
+
+def in_container(tmp_path, before, arguments=(), after="true"):
+    read = {"x86_64": 310, "aarch64": 270}.get(platform.machine())
+    mount = "mount -t tmpfs -o size=64m tmpfs /dev/shm"
+    if read is None or run("unshare", "--mount", "sh", "-c", mount)[0] != 0:
+        pytest.skip("a private /dev/shm cannot be mounted here")
+    (script := tmp_path / "train.py").write_text(TRAIN)
+    commands = f'{mount}; {before}; "$@"; status=$?; {after}; exit $status'
+    job = [PYTHON, "-c", FORBID, read, *RUN, "-n", 2, script, *arguments]
+    return run("unshare", "--mount", "sh", "-c", commands, "sh", *job)
+
+
+def test_a_full_dev_shm_and_no_process_vm_readv_cost_not_even_a_warning(tmp_path):
+    assert in_container(tmp_path, "fallocate -l 64m /dev/shm/ballast") == (0, "")
+
+
+def test_killed_ranks_leave_nothing_in_a_small_dev_shm(tmp_path):
+    _, output = in_container(tmp_path, "true", ["die"], after='echo "left: $(ls -A /dev/shm)."')
+    assert "killed" in output
+    assert output.endswith("left: .\n")
+
+
+@pytest.mark.ranks(3)
+def test_without_shared_memory_or_mpi_all_ranks_say_what_to_change(device, rank):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    if rank == 1:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (2**19, limits[1]))
+    with pytest.raises(dist.DistBackendError, match=r"rank 1 cannot use shared .*torch_pgx run"):
+        dist.new_group()
+    resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+@pytest.mark.ranks(*FORKED[1:2], *jobs.mpi(3))
+@pytest.mark.parametrize("culprit", [0, 1])
+def test_a_ring_that_cannot_be_shared_stays_private(device, job, rank, culprit, tmp_path):
+    refusal = mock.Mock(side_effect=PermissionError)
+    with pytest.MonkeyPatch.context() as patch:
+        if rank == culprit:
+            patch.setattr(_host, "create_memory", refusal)
+            patch.setattr(_host, "open_memory", refusal)
+        group = jobs.new_group(job)
+    dist.barrier(group)
+    files = [path.name for path in torch_pgx.write_history(tmp_path / str(rank)).iterdir()]
+    own = [
+        name
+        for name in files
+        if f'"group": "{group.group_name}"' in (tmp_path / str(rank) / name).read_text()
+    ]
+    assert len(own) == (2 if culprit == 1 != rank else 1)
+
+
+@pytest.mark.ranks(2)
+def test_another_user_cannot_open_the_memory():
+    if os.geteuid() != 0:
+        pytest.skip("only root can become another user")
+    links = [path for path in Path(f"/proc/{os.getpid()}/fd").iterdir() if path.exists()]
+    memories = [path for path in links if "memfd:pgx_" in os.readlink(path)]
+    assert [stat.S_IMODE(path.stat().st_mode) for path in memories] == [0o600] * 2
+    if (child := os.fork()) == 0:
+        os.setuid(65534)
+        refusals = 0
+        for path in memories:
+            try:
+                os.open(path, os.O_RDONLY)
+            except PermissionError:
+                refusals += 1
+        os._exit(refusals)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 2
+
+
+def test_at_a_lower_thread_level_shared_memory_works_and_mpi_is_refused():
+    status, output = run(*mpirun(2), PYTHON, "-c", FUNNELED)
+    assert status == 0, output
+    assert output.count("started with MPI_THREAD_FUNNELED") == 2
+    assert 'mpi4py.rc.thread_level = "multiple"' in output

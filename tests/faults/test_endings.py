@@ -1,0 +1,47 @@
+"""How a script's process ends."""
+
+import json
+import signal
+from pathlib import Path
+
+import pytest
+
+import torch_pgx
+from tests import doubles
+from tests.commands import PYTHON, run
+from torch_pgx._launch.mpirun import mpirun
+from torch_pgx._mpi import job
+
+pytestmark = pytest.mark.skipif(not torch_pgx.is_mpi_available(), reason="built without MPI")
+
+SURVIVOR = """
+import os, torch, torch.distributed as dist, torch_pgx
+options = torch_pgx.ProcessGroupMPIX.Options(shared_memory=False)
+dist.init_process_group("pgx_mpi", init_method="mpi://", pg_options=options)
+dist.barrier()
+if dist.get_rank() == 1:
+    os.kill(os.getpid(), 9)
+dist.all_reduce(torch.ones(1))
+"""
+
+
+@pytest.mark.parametrize("backend", ["pgx_mpi", "pgx_nccl", "pgx_round_robin", "pgx_fake"])
+def test_every_ending_is_prompt_and_has_the_right_status(tmp_path, backend):
+    env = doubles.ENVIRONMENT if backend == "pgx_nccl" else {}
+    _, output = run(PYTHON, Path(__file__).with_name("endings.py"), backend, tmp_path, env=env)
+    bereft = {"pgx_fake": 0, "pgx_nccl": -signal.SIGABRT}.get(backend, 1)
+    assert json.loads(output.partition("STATUSES")[2] or "0") == {
+        "leaves_calls_behind": [0, 0],
+        "raises": [bereft, 1],
+        "exits_with_3": [0, 3],
+        "forks_workers": [0, 0],
+        "is_interrupted": [-signal.SIGINT, 0],
+    }, output
+    assert "KeyError: 'the cause'" in output
+
+
+def test_where_mpirun_lets_it_live_a_rank_outlives_its_killed_neighbour():
+    if not job.is_open_mpi():
+        pytest.skip("MPICH's launcher ends the job at any signal")
+    _, output = run(*mpirun(2), "--enable-recovery", PYTHON, "-c", SURVIVOR, timeout=60)
+    assert 'all_reduce (collective 2 of group "0"): rank 1 of the group exited' in output

@@ -1,0 +1,176 @@
+"""The ring of last calls, and what `check` makes of it."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import time
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import torch_pgx
+from tests import jobs
+from tests.commands import PYTHON, run
+from tests.faults.helpers import FORKED, NCCL, OVER_GLOO, all_reduce, connected, meet, receive
+from torch_pgx import _findings, tools
+from torch_pgx._arguments import UsageError
+from torch_pgx._history import diagnosis, reading
+from torch_pgx.testing import Job
+
+STORED = Path(__file__).with_name("history-version-1")
+
+# Each test has a default group of its own, and so a folder.
+on_every_backend = pytest.mark.ranks(*FORKED, *OVER_GLOO, backend=None)
+
+
+def init(job):
+    name = "pgx_nccl" if job.device != "cpu" else "pgx_round_robin" if job.options else "pgx_mpi"
+    dist.init_process_group(name, pg_options=job.options)
+
+
+def diagnose(folder):
+    found = diagnosis.diagnose(reading.read(reading.files_in(Path(folder))))
+    return found and (found[0]["kind"], found[1], _findings.spell(found[0]))
+
+
+def after_failure(call):
+    with pytest.raises(dist.DistBackendError, match="check --history") as caught:
+        call()
+    return diagnose(re.search(r"--history (\S+)", str(caught.value))[1])
+
+
+@on_every_backend
+def test_a_timeout_writes_files_that_name_the_late_rank_and_its_last_call(device, job, rank):
+    init(job)
+    group = connected(job, device, seconds=0.5)
+    if rank != 1:
+        kind, ranks, text = after_failure(lambda: all_reduce(group, device))
+        assert (kind, ranks) == ("missing", [1])
+        assert 'join all_reduce SUM of float32, 32 bytes (collective 2 of group "1")' in text
+        assert "rank 1: was still there, and last called all_reduce SUM of float32, 4 bytes" in text
+    else:
+        time.sleep(1.5)
+    meet(device)
+
+
+@pytest.mark.ranks(*FORKED, backend=None)
+def test_ranks_that_wait_in_different_groups_are_a_cycle(device, job, rank):
+    init(job)
+    first, second = (connected(job, device, seconds=0.5) for _ in range(2))
+    found = after_failure(lambda: all_reduce(second if rank == 2 else first, device))
+    assert found[:2] == ("cycle", [0, 1, 2])
+    assert re.search(r'rank 2: waits for ranks 0-1 in all_reduce .* of group "2"', found[2])
+    time.sleep(0.5)
+
+
+@pytest.mark.ranks(*FORKED, backend=None)
+def test_a_chain_of_waits_leads_to_the_rank_that_waits_for_nobody(device, job, rank, tmp_path):
+    init(job)
+    group = connected(job, device, seconds=0.5)
+    if rank == 2:
+        time.sleep(1.5)
+    else:
+        assert after_failure(lambda: receive(group, device, rank + 1))[:2] == ("missing", [2])
+    meet(device)
+
+
+@pytest.mark.ranks(*jobs.shm(3), signal={2: signal.SIGKILL})
+def test_the_last_calls_of_a_killed_neighbour_are_saved(group, device, rank):
+    dist.broadcast(torch.ones(3).half(), 1)
+    if rank == 2:
+        os.kill(os.getpid(), signal.SIGKILL)
+    time.sleep(0.2)
+    kind, ranks, text = after_failure(dist.barrier)
+    assert (kind, ranks) == ("missing", [2])
+    assert "had exited or left, and last called broadcast of float16, 6 bytes, from rank 1" in text
+
+
+@pytest.mark.ranks(*NCCL, *jobs.shm(3), backend=None)
+def test_a_rank_that_called_something_else_is_named(device, job, rank, tmp_path):
+    init(job)
+    group = connected(job, device, seconds=1)
+    with pytest.raises(dist.DistBackendError):
+        all_reduce(group, device, 8 + (rank == 1))
+    meet(device)
+    kind, ranks, text = diagnose(torch_pgx.write_history(tmp_path))
+    assert (kind, ranks) == ("mismatch", [1])
+    assert "ranks 0, 2: all_reduce SUM of float32, 32 bytes\n  rank 1: all_reduce SUM" in text
+
+
+@on_every_backend
+def test_a_healthy_job_has_no_finding(device, job, rank, tmp_path):
+    from tests.conformance.operations import OPERATIONS, Case
+
+    init(job)
+    for name in OPERATIONS if job.name != "gloo" else ["all_gather", "scatter", "send_and_recv"]:
+        Case(dist.group.WORLD, device, root=1).start(name).verify()
+    if rank == 0 and job.name != "gloo":
+        with pytest.raises(ValueError, match="NCCL|BAND"):
+            dist.all_reduce(torch.ones(1, device=device), dist.ReduceOp.BAND)
+    dist.barrier()
+    time.sleep(0.3)
+    assert diagnose(torch_pgx.write_history(tmp_path / str(rank))) is None
+    time.sleep(0.3)
+
+
+@pytest.mark.ranks(Job(1, None))
+def test_the_ring_keeps_the_last_1024_calls(tmp_path):
+    with pytest.raises(ValueError, match="no group of torch_pgx is open"):
+        torch_pgx.write_history()
+    dist.init_process_group("pgx_fake", rank=5, world_size=8, store=torch_pgx.FakeStore())
+    for count in range(1500):
+        dist.all_reduce(torch.ones(count, dtype=torch.int8))
+    (group,) = reading.read(reading.files_in(torch_pgx.write_history()))
+    calls = [(call.sequence, call.output_bytes, call.state) for call in group.rings[5].calls]
+    assert calls == [(count + 1, count, "done") for count in range(1500 - 1024, 1500)]
+    (tmp_path / "file").touch()
+    with pytest.raises(dist.DistBackendError, match="cannot write .*Not a directory"):
+        torch_pgx.write_history(tmp_path / "file")
+
+
+@pytest.mark.ranks(2, backend=None)
+def test_a_folder_that_cannot_be_written_does_not_hide_the_error(device, job, rank, monkeypatch):
+    monkeypatch.setenv("TORCH_PGX_HISTORY_DIR", "/proc/absent")
+    init(job)
+    group = connected(job, device, seconds=0.05)
+    if rank == 0:
+        with pytest.raises(
+            dist.DistBackendError, match=r"(?s)timed out.*Set TORCH_PGX_HISTORY_DIR"
+        ):
+            dist.barrier(group)
+    dist.barrier()
+
+
+def test_the_command_and_the_function_read_files_of_version_1():
+    status, output = run(PYTHON, "-m", "torch_pgx", "check", "--history", STORED)
+    assert status == 1
+    assert output.startswith(
+        "Rank 2 did not join all_reduce SUM of float32, 16 bytes (collective 2"
+    )
+    assert "At fault: rank 2." in output
+    report = tools.check_history(*sorted(STORED.iterdir())[:2])
+    assert (report["verdict"], report["at_fault"], report["ranks"]) == ("finding", [2], [0, 1])
+    assert "has no file here" in report["finding"]["places"][-1]["what"]
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"version": 2}, "has version 2"),
+        ({"format": "other"}, 'lacks "format"'),
+        ({"rank": 3}, "names a rank"),
+        ({"members": [0]}, '"members" must be'),
+        ({"size": 4}, "other members"),
+        ({"calls": [{}]}, '"sequence" is missing'),
+    ],
+)
+def test_a_damaged_file_is_named(tmp_path, change, words):
+    shutil.copytree(STORED, folder := tmp_path / "torch_pgx-run")
+    last = max(folder.iterdir())
+    last.write_text(json.dumps(json.loads(last.read_text()) | change))
+    with pytest.raises(UsageError, match=f"{last.name}: .*{words}"):
+        diagnose(tmp_path)

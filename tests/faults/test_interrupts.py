@@ -1,0 +1,109 @@
+"""Ctrl-C."""
+
+import os
+import signal
+import threading
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import torch_pgx
+from tests import jobs
+from tests.faults.helpers import FORKED, all_reduce, connected, meet, receive
+
+
+def started(group, device):
+    return dist.all_reduce(torch.ones(1, device=device), group=group, async_op=True)
+
+
+def behind_the_helper(group, device):
+    work = started(group, device)
+    time.sleep(0.05)
+    work.wait()
+
+
+def in_a_future(group, device):
+    """As in DDP's backward pass. The wait is torch's, and ends with the call's error."""
+    try:
+        started(group, device).get_future().wait()
+    except dist.DistBackendError:
+        time.sleep(5)
+
+
+WAITS = {
+    "barrier": lambda group, _: dist.barrier(group),
+    "limited": all_reduce,
+    "receive": lambda group, device: receive(group, device, 1),
+}
+ON_THE_HOST = {
+    "synchronous": lambda group, _: dist.all_reduce(torch.ones(1), group=group),
+    "prepared": lambda group, _: torch_pgx.prepare(dist.all_reduce, torch.ones(1), group=group)(),
+    "queued": behind_the_helper,
+    "future": in_a_future,
+    "recv": lambda group, _: dist.recv(torch.ones(1), 1, group),
+}
+
+
+def press(handler=signal.default_int_handler):
+    if signal.getsignal(signal.SIGINT) is not handler:
+        signal.signal(signal.SIGINT, handler)
+    threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+
+
+def check_interrupt(device, job, rank, wait):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's `&` has it ignored
+    group = connected(job, device)
+    if rank == 0:
+        press()
+        with pytest.raises(KeyboardInterrupt):
+            wait(group, device)
+        with pytest.raises(dist.DistBackendError, match="can no longer be used"):
+            all_reduce(group, device)
+    meet(device)
+
+
+@pytest.mark.ranks(*FORKED, *jobs.mpi(3), timeout=30)
+@pytest.mark.parametrize("name", WAITS)
+def test_ctrl_c_ends_a_wait_and_its_group(device, job, rank, name):
+    check_interrupt(device, job, rank, WAITS[name])
+
+
+@pytest.mark.ranks(*jobs.both(3), *jobs.turns(3), timeout=30)
+@pytest.mark.parametrize("name", ON_THE_HOST)
+def test_ctrl_c_ends_every_wait_for_the_cpu(device, job, rank, name):
+    check_interrupt(device, job, rank, ON_THE_HOST[name])
+
+
+@pytest.mark.ranks(*FORKED, timeout=30)
+def test_ctrl_c_ends_destroying_a_group(device, job, rank):
+    group = connected(job, device)
+    if rank == 0:
+        started(group, device)
+        press()
+        with pytest.raises(KeyboardInterrupt):  # noqa: PT012
+            dist.destroy_process_group(group)
+            time.sleep(5)
+    meet(device)
+
+
+@pytest.mark.ranks(*FORKED, timeout=30)
+def test_ctrl_c_ends_making_a_group(device, job, rank):
+    if rank == 0:
+        press()
+        with pytest.raises(KeyboardInterrupt):
+            dist.new_group([0, 1], pg_options=job.options, use_local_synchronization=True)
+    meet(device)
+
+
+@pytest.mark.ranks(*FORKED, timeout=30)
+def test_a_scripts_own_handler_runs_after_the_call_and_harms_nothing(group, device, rank):
+    calls = []
+    if rank == 0:
+        press(lambda *_: calls.append(1))
+    else:
+        time.sleep(0.5)
+    all_reduce(group, device)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    assert calls == [1] * (rank == 0)

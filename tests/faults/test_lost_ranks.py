@@ -1,0 +1,169 @@
+"""A rank is killed, stopped or late, or its link is cut. No test needs the default timeout."""
+
+import gc
+import os
+import signal
+import subprocess
+import time
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from tests import jobs, network
+from tests.conformance.operations import Case
+from tests.faults.helpers import (
+    FORKED,
+    NCCL,
+    OVER_GLOO,
+    OVER_MPI,
+    all_reduce,
+    await_files,
+    connected,
+    meet,
+    receive,
+)
+from torch_pgx import _host
+
+KILLED = {"signal": {2: signal.SIGKILL}, "timeout": 30}
+
+
+def check_refusal(group, device):
+    with pytest.raises(dist.DistBackendError, match="can no longer be used"):
+        all_reduce(group, device)
+
+
+def stay_for(tmp_path, rank, ranks):
+    """A rank that left would be a second one to name."""
+    (tmp_path / str(rank)).touch()
+    await_files(*(tmp_path / str(each) for each in ranks))
+
+
+@pytest.mark.ranks(*FORKED, *OVER_GLOO, **KILLED)
+def test_a_killed_rank_is_named_with_the_collective(device, job, rank, tmp_path):
+    group = connected(job, device)
+    if rank == 2:
+        os.kill(os.getpid(), signal.SIGKILL)
+    # One that fails at once may do so before the other has made its call.
+    words = r"(?s)all_reduce \(collective \d .*Not seen in collective \d: ranks? (0, |1-)?2\."
+    with pytest.raises(dist.DistBackendError, match=words):
+        all_reduce(group, device)
+    check_refusal(group, device)
+    stay_for(tmp_path, rank, [0, 1])
+
+
+@pytest.mark.ranks(*FORKED, **KILLED)
+@pytest.mark.parametrize("first_message", [True, False])
+def test_a_killed_sender_is_named(device, job, rank, first_message):
+    group = connected(job, device)
+    if not first_message:
+        Case(group, device, root=2).start("send_and_recv").verify()
+    meet(device)
+    if rank == 2:
+        os.kill(os.getpid(), signal.SIGKILL)
+    if rank == 0:
+        with pytest.raises(dist.DistBackendError, match="recv from rank 2 .*: rank 2 of the group"):
+            receive(group, device, 2)
+
+
+@pytest.mark.ranks(*NCCL, exit_code={2: 0})
+def test_a_rank_that_has_done_its_part_may_leave(group, device, rank):
+    """It was not in the message, which outlasts it."""
+    Case(group, device, root=1).start("send_and_recv").verify()
+    meet(device)
+    if rank == 2:
+        os._exit(0)
+    if rank == 1:
+        time.sleep(1.5)
+        dist.isend(torch.ones(8, device=device), 0).wait()
+    else:
+        receive(group, device, 1)
+    torch.accelerator.synchronize()
+
+
+@pytest.mark.ranks(*jobs.mpi(3), *jobs.HOSTS[:2], timeout=30)
+def test_over_mpi_a_neighbour_that_left_is_named(device, job, rank):
+    """It drops its lock as a death would, at which mpirun would end the job."""
+    groups = [connected(job, device) for _ in range(2)]
+    if rank == 2:
+        for group in groups:
+            group.abort()
+    if rank == 0:
+        work = dist.irecv(torch.ones(1), 2, groups[1])
+        work.is_completed()
+        for wait in (lambda: all_reduce(groups[0], device), work.wait):
+            with pytest.raises(dist.DistBackendError, match="rank 2 of the group exited"):
+                wait()
+    dist.barrier()
+
+
+@pytest.mark.ranks(*FORKED, *OVER_GLOO, *jobs.mpi(3))
+def test_a_stopped_rank_is_named_at_the_timeout(device, job, rank, tmp_path):
+    dist.all_gather_object(processes := [None] * 3, os.getpid())
+    group = connected(job, device, seconds=0.5)
+    if rank == 2:
+        os.kill(os.getpid(), signal.SIGSTOP)
+    else:
+        with pytest.raises(dist.DistBackendError, match=r"(?s)\(collective 2 .*seen.*: rank 2\."):
+            all_reduce(group, device)
+        check_refusal(group, device)
+        stay_for(tmp_path, rank, [0, 1])
+        os.kill(processes[2], signal.SIGCONT)
+    meet(device)
+
+
+@pytest.mark.ranks(*jobs.HOSTS)
+def test_a_late_rank_is_named_on_every_host(device, job, rank):
+    """Some ranks wait only for others, who wait for it."""
+    group, late = connected(job, device, seconds=1.5), job.world_size - 1
+    if rank != late:
+        with pytest.raises(
+            dist.DistBackendError, match=f"Not seen in collective 2: rank {late}\\."
+        ):
+            all_reduce(group, device)
+    dist.barrier()
+
+
+@pytest.mark.ranks(*NCCL)
+def test_a_late_rank_of_another_host_is_named_by_nccl(device, job, rank):
+    with mock.patch.object(_host, "name", return_value=f"host {rank}"):
+        group = connected(job, device, seconds=1.5)
+    if rank != 1:
+        with pytest.raises(dist.DistBackendError, match=r"Not seen in collective 2: rank 1\."):
+            all_reduce(group, device)
+    meet(device)
+
+
+@pytest.mark.ranks(jobs.HOSTS[2])
+def test_a_cut_link_gives_a_timeout(device, job, rank):
+    group, queue = connected(job, device, seconds=1.5), ["dev", network.RAILS[0], "root"]
+    time.sleep(0.2)  # for the last messages of that
+    if rank == 2:
+        subprocess.run(["tc", "qdisc", "add", *queue, "pfifo", "limit", "0"], check=True)
+    time.sleep(0.2)
+    try:
+        words = "timed out after 1500 ms" + r"(?s:.*)collective 2: rank 2\." * (rank != 2)
+        with pytest.raises(dist.DistBackendError, match=words):
+            all_reduce(group, device, 2**18)
+    finally:
+        if rank == 2:
+            subprocess.run(["tc", "qdisc", "delete", *queue], check=True)
+    check_refusal(group, device)
+    dist.barrier()
+
+
+@pytest.mark.ranks(*OVER_MPI[:2])
+@pytest.mark.parametrize("name", ["collective", "message"])
+def test_memory_that_mpi_may_still_touch_is_never_freed(device, job, rank, name):
+    group = connected(job, device, seconds=0.1)
+    if rank == 0:
+        storage = StorageWeakRef((tensor := torch.ones(2**18)).untyped_storage())
+        with pytest.raises(dist.DistBackendError, match="timed out"):
+            dist.send(tensor, 1, group) if name == "message" else dist.broadcast(tensor, 0, group)
+        dist.destroy_process_group(group)
+        del tensor
+        gc.collect()
+        assert not storage.expired()
+    dist.barrier()

@@ -1,0 +1,60 @@
+"""Many operations, and many groups. The whole million is for `python -m torch_pgx soak`."""
+
+import json
+import random
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from tests import doubles, jobs
+from tests.commands import PYTHON, run
+from tests.conformance.operations import Case
+from tests.faults.helpers import FORKED
+from torch_pgx._tools.soak_operations import Operations, WrongValue
+from torch_pgx.testing import Job
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "--operations 6000",
+        pytest.param("--operations 6000 --backend pgx_round_robin", marks=pytest.mark.slow),
+        pytest.param("--operations 3000 --backend pgx_nccl --device sim", marks=pytest.mark.slow),
+    ],
+)
+def test_a_short_soak_is_clean(words):
+    command = [PYTHON, "-m", "torch_pgx", "soak", "--json", "-n", 3, *words.split()]
+    status, output = run(*command, env=doubles.ENVIRONMENT if "sim" in words else {})
+    assert status == 0, output
+    report = json.loads(output[output.index("{") :])
+    assert (report["verdict"], report["operations"]) == ("clean", int(words.split()[1]))
+
+
+@pytest.mark.ranks(Job(1, None))
+def test_soak_notices_a_backend_that_gives_wrong_values():
+    """pgx_fake takes every peer's data for this rank's."""
+    dist.init_process_group("pgx_fake", rank=1, world_size=4, store=dist.HashStore())
+    operations, chance, noticed = Operations(torch.device("cpu")), random.Random(0), set()
+    for _ in range(200):
+        draw = operations.draw(chance)
+        try:
+            operations.start(draw, dist.group.WORLD, chance, "a call").verify()
+        except WrongValue:
+            noticed.add(draw.kind)
+    assert len(noticed) == 7  # all but the barrier
+
+
+@pytest.mark.ranks(*FORKED, *jobs.mpi(3), timeout=300)
+def test_200_live_groups_work(device, job, rank):
+    members = [sorted({index % 3, (index // 3) % 3, 0}) for index in range(200)]
+    groups = [(jobs.new_group(job, ranks), ranks) for ranks in members]
+    cases = [
+        Case(group, device, async_op=True, seed=index).start("all_reduce")
+        for index, (group, ranks) in enumerate(groups)
+        if rank in ranks
+    ]
+    for case in reversed(cases):
+        case.verify()
+    for group, _ in groups:
+        dist.destroy_process_group(group)

@@ -1,0 +1,117 @@
+"""The files of a run, as groups. docs/history.md describes the format."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from torch_pgx._arguments import UsageError
+from torch_pgx._history.keeping import FORMAT
+
+ANY = -1  # as the source of a receive
+
+
+@dataclass(frozen=True)
+class Call:
+    sequence: int  # 0 for a message
+    kind: str
+    dtype: str
+    reduction: str
+    root: int | None  # or the peer of a message; in the group
+    tag: int
+    input_bytes: int
+    output_bytes: int
+    operations: int
+    time_ns: int
+    state: str
+
+    @property
+    def unfinished(self) -> bool:
+        return self.state in ("pending", "failed")
+
+
+@dataclass(frozen=True)
+class Ring:
+    present: bool
+    collectives: int
+    calls: list[Call]
+
+
+@dataclass
+class Group:
+    name: str
+    backend: str
+    members: Sequence[int]
+    rings: dict[int, Ring] = field(default_factory=dict)  # by global rank
+
+    def spell(self, call: Call) -> str:
+        text = " ".join(
+            filter(None, [call.kind, call.reduction, call.dtype and f"of {call.dtype}"])
+        )
+        if call.input_bytes and call.output_bytes:
+            text += f", {call.input_bytes:,} bytes in and {call.output_bytes:,} out"
+        elif call.dtype:
+            text += f", {call.input_bytes + call.output_bytes:,} bytes"
+        if call.root is not None:
+            text += ", from " if call.kind in ("broadcast", "scatter", "recv") else ", to "
+            text += "any rank" if call.root == ANY else f"rank {self.members[call.root]}"
+        text += f", tag {call.tag}" * bool(call.tag)
+        return text + f", {call.operations} operations" * (call.operations > 1)
+
+    def locate(self, call: Call) -> str:
+        number = f"collective {call.sequence} of " * bool(call.sequence)
+        return f'{self.spell(call)} ({number}group "{self.name}")'
+
+
+def files_in(path: Path) -> list[Path]:
+    """A folder of runs stands for its newest."""
+    if not path.exists():
+        raise UsageError(f"{path} does not exist.")
+    if not path.is_dir():
+        return [path]
+    runs = [each for each in path.glob("torch_pgx-*") if any(each.glob("*.json"))]
+    if not (files := sorted(max(runs, key=os.path.getmtime, default=path).glob("*.json"))):
+        raise UsageError(
+            f"{path} holds no history. Name the folder that the job's error gave, or that "
+            "torch_pgx.write_history() returned."
+        )
+    return files
+
+
+def read(files: Sequence[Path]) -> list[Group]:
+    groups: dict[str, Group] = {}
+    for path in files:
+        try:
+            _add(groups, FORMAT.read(path))
+        except ValueError as error:
+            raise UsageError(f"cannot read {path}: {error}") from None
+    return list(groups.values())
+
+
+def _add(groups: dict[str, Group], content: dict[str, Any]) -> None:
+    size = _member(content, "size", int)
+    members = _member(content, "members", list | None) or range(min(size, 2**24))
+    if len(members) != size or not all(isinstance(each, int) for each in members):
+        raise ValueError(f'"members" must be null, or a list of {size} ranks.')
+    new = Group(_member(content, "group", str), _member(content, "backend", str), members)
+    group = groups.setdefault(_member(content, "id", str), new)
+    if group.members != members:
+        raise ValueError("another file of this group has other members.")
+    calls = [
+        Call(*(_member(each, known.name, known.type) for known in fields(Call)))
+        for each in _member(content, "calls", list)
+    ]
+    rank = _member(content, "rank", int)
+    if not 0 <= rank < size or not all(ANY <= (call.root or 0) < size for call in calls):
+        raise ValueError(f"it names a rank that a group of {size} does not have.")
+    ring = Ring(_member(content, "present", bool), _member(content, "collectives", int), calls)
+    # Of two copies of a ring, as from two folders, the later one counts.
+    copies = [ring, group.rings.get(members[rank], ring)]
+    group.rings[members[rank]] = max(copies, key=lambda each: each.collectives)
+
+
+def _member(content: Any, name: str, kind: Any) -> Any:
+    if not isinstance(content, dict) or not isinstance(content.get(name, ...), kind):
+        raise ValueError(f'"{name}" is missing, or has the wrong type.')
+    return content[name]
