@@ -10,19 +10,29 @@ export MAX_JOBS ?= $(shell nproc)
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 CPP = $(shell find csrc benchmarks tests -name "*.cpp" -o -name "*.h")
 
-.PHONY: demo test test-all test-gpu bench bench-tools bench-hosts bench-doubles bench-gpu build-gpu lint format build toolchain mpi clean
+.PHONY: demo test test-all test-matrix test-gpu bench bench-prepared bench-alarms bench-tools bench-hosts bench-doubles bench-gpu build-gpu lint format build toolchain mpi clean
 
 demo: build
 	$(BIN)/python -m torch_pgx run -n 2 examples/train_distilgpt2.py $(ARGS)
 
 test: build
-	$(BIN)/python -m pytest -n 2 --dist loadfile -m "not slow" $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadgroup -m "not slow" $(ARGS)
 
 test-all: build
 	$(BIN)/python -m pytest $(ARGS)
 
+test-matrix: mpi
+	@$(call provide,command -v mpicc.mpich && command -v mpiexec.mpich,mpich libmpich-dev)
+	$(OWN_PYTHON) tests/matrix.py $(ARGS)
+
 bench: build
 	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-prepared: build
+	$(BIN)/python -m benchmarks.prepared $(ARGS)
+
+bench-alarms: build
+	$(BIN)/python -m tests.doubles -m benchmarks.alarms $(ARGS)
 
 bench-tools: build
 	$(BIN)/python -m benchmarks.tools $(ARGS)

@@ -56,9 +56,12 @@ def beside_peers(rounds: int) -> dict[str, dict[str, float]]:
         }
         for kind in KINDS:
             ours, other = (collective(kind, whole, spare, group) for group in (None, gloo))
-            calls = {"pgx_mpi": ours, "Gloo": other, "Open MPI": theirs[kind]}
-            # Enough to use up the burst that a limited link allows.
-            results[f"{kind} {size}"] = race(calls, max(4 * MIB // size, 1), rounds)
+            calls: Calls = {"pgx_mpi": ours, "Gloo": other, "Open MPI": theirs[kind]}
+            # Enough to use up the burst that a limited link allows. At the smallest size the
+            # scheduler decides much, so it gets more rounds.
+            results[f"{kind} {size}"] = race(
+                calls, max(4 * MIB // size, 1), rounds * (1 if size > 2**16 else 5)
+            )
     return results
 
 

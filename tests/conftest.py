@@ -1,6 +1,8 @@
 import os
 import tempfile
 
+import pytest
+
 from tests import doubles, jobs
 
 
@@ -12,3 +14,26 @@ def pytest_configure(config):
     os.environ["TORCH_PGX_HISTORY_DIR"] = logs.name
     if not jobs.ON_GPU and not hasattr(config, "workerinput"):  # once, before xdist's workers
         doubles.build()
+
+
+# Across hosts, CI has time for these files on one layout only.
+_FIRST_LAYOUT_ONLY = ("test_errors.py", "test_groups.py", "test_work.py")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Ranks under mpirun take seconds to start, so each such job's tests run together."""
+    groups = {}
+    for item in items:
+        job = item.callspec.params.get("_pgx_job") if hasattr(item, "callspec") else None
+        if job and job.name.startswith("tinyhosts") and item.path.name in _FIRST_LAYOUT_ONLY:
+            item.add_marker(pytest.mark.slow)
+        name = ""
+        if job and job.launcher == "mpirun":
+            name = f"{job}-{job.backend}"
+        elif job or item.path.name == "test_harness.py":
+            name = f"{item.path.parent.name}-{item.path.stem}"
+        if name:
+            item.add_marker(pytest.mark.xdist_group(name))
+        groups.setdefault(name or item.path, []).append(item)
+    items[:] = [item for group in groups.values() for item in group]

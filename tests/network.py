@@ -124,6 +124,7 @@ class Layout:
 
 def prepare_rank() -> None:
     os.environ["MASTER_ADDR"] = socket.gethostname()  # it counts on rank 0
+    os.environ["GLOO_SOCKET_IFNAME"] = RAILS[0]
 
 
 def bytes_sent(rail: str = RAILS[0]) -> int:

@@ -94,6 +94,7 @@ inline void bindProcess(py::module_& module) {
     });
   };
   History::shelf = &py::get_or_create_shared_data<History::Shelf>("torch_pgx.histories");
+  Logbook::lastTime = &py::get_or_create_shared_data<std::atomic<int64_t>>("torch_pgx.last_time");
   const py::module_ dist = py::module_::import("torch.distributed");
   py::register_local_exception<Failure>(module, "Failure", dist.attr("DistBackendError"));
 }

@@ -27,7 +27,7 @@ Call callOf(const Collective& collective, int rank, int size) {
   const auto edge = [](uint64_t from, uint64_t to, const Bytes* bytes) {
     return bytes == nullptr ? 0 : mix(mix(mix(0, from << 32 | to), bytes->size()), 0);
   };
-  // Each rank takes its own hash of the whole size from that of rank 0.
+  // Each rank takes its own hash of the whole collective from that of rank 0.
   Call call{collective.signature, 0, mix(0, collective.whole) * (rank == 0 ? size - 1 : -1),
             collective.factor};
   for (int peer = 0; peer < size && !inPlace(collective.signature.kind); ++peer) {

@@ -63,7 +63,9 @@ uint64_t Logbook::begin(Entry entry) {
   }
   timespec now;
   clock_gettime(CLOCK_REALTIME_COARSE, &now);
-  entry.time = now.tv_sec * 1'000'000'000 + now.tv_nsec;
+  entry.time = std::max<int64_t>(now.tv_sec * 1'000'000'000 + now.tv_nsec,
+                                 lastTime->load(std::memory_order_relaxed) + 1);
+  lastTime->store(entry.time, std::memory_order_relaxed);
   const uint64_t number = own_->written.fetch_add(1, std::memory_order_relaxed) + 1;
   Line& line = own_->lines[number % kLines];
   line.stamp.store(0, std::memory_order_relaxed);

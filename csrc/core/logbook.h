@@ -36,6 +36,9 @@ class Logbook {
     std::vector<std::pair<Entry, State>> entries;  // oldest first
   };
 
+  // The time of the last entry in any ring of this process. The next one's is later.
+  static inline std::atomic<int64_t>* lastTime = new std::atomic<int64_t>;
+
   explicit Logbook(int rank);
   // Before the first call. `neighbours` are the ranks of this host in order, this one included.
   // If it throws Failure, the ring stays private.

@@ -31,7 +31,7 @@ struct Collective {
   double factor = 1;  // of PREMUL_SUM; each rank has its own
   Timeout timeout{0};
   Waiter waiter = Waiter::Caller;
-  size_t whole = 0;  // of a stage: a size of the whole collective, which all ranks must agree on
+  uint64_t whole = 0;  // of a stage: a hash of the whole collective, which all ranks must agree on
 
   // Whether `rank` gets a result.
   bool reaches(int rank) const {

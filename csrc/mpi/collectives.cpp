@@ -1,6 +1,7 @@
 #include "mpi/collectives.h"
 
 #include <array>
+#include <bit>
 #include <cstring>
 #include <numeric>
 
@@ -75,11 +76,23 @@ void MpiCollectives::run(const Collective& collective) {
     dispatch();
   } catch (const Disagreement& error) {
     exchange_.giveUp();
-    throw Failure(error.what());  // the other hosts have gone ahead
+    throw Failure(explain(error));  // the other hosts have gone ahead
   } catch (...) {
     exchange_.giveUp();
     throw;
   }
+}
+
+// The neighbours may have compared stages. They are still in step, and now compare their calls.
+std::string MpiCollectives::explain(const Disagreement& first) {
+  try {
+    host_->announce(*collective_, whole_);
+    host_->settle();
+  } catch (const Disagreement& error) {
+    return error.what();
+  } catch (const Failure&) {
+  }
+  return first.what();
 }
 
 void MpiCollectives::dispatch() {
@@ -88,8 +101,11 @@ void MpiCollectives::dispatch() {
   exchange_.begin(collective);
   placement_ = needsAllTerms(signature) ? &apart_ : &together_;
   whole_ = commonBytes(collective);
-  // A reduce-scatter begins with one inside the host, which compares the calls just as well.
-  if (host_ && (signature.kind != Kind::ReduceScatter || placement_ == &apart_)) {
+  // Most reductions begin with a stage inside the host, which compares the calls just as well.
+  const bool beginsInHost = signature.reduction != Reduction::None &&
+                            signature.reduction != Reduction::PremulSum &&
+                            signature.kind != Kind::AllGather && placement_ == &together_;
+  if (host_ && !beginsInHost) {
     host_->announce(collective, whole_);
     // An all-gather begins on the network, and need not wait for its neighbours before that.
     host_->settle(signature.kind != Kind::AllGather);
@@ -393,7 +409,7 @@ Collective MpiCollectives::stage(Kind kind, std::span<const Bytes> inputs,
   Collective stage = *collective_;
   stage.signature.kind = kind;
   stage.signature.root = root;
-  stage.whole = whole_;
+  stage.whole = mix(whole_, std::bit_cast<uint64_t>(collective_->signature));
   stage.inputs = inputs;
   stage.outputs = outputs;
   return stage;

@@ -35,6 +35,7 @@ class MpiCollectives final : public Collectives {
   using Stage = c10::function_ref<void(size_t chunk)>;
 
   void dispatch();
+  std::string explain(const Disagreement& first);
   void barrier();
   void broadcast(Bytes data, int root);
   void reduceEverywhere(Bytes data);

@@ -33,12 +33,16 @@ void ProcessGroupRoundRobin::setTimeout(Timeout timeout) {
 }
 
 void ProcessGroupRoundRobin::end(const std::string& reason, bool abort) {
+  std::exception_ptr interrupt;
   // Results that are still on their way to a strided tensor need this. Errors have their handles.
   for (const WorkPtr& work :
        abort || failed() ? std::vector<WorkPtr>() : children_->unfinished(nullptr)) {
     try {
       work->wait();
+    } catch (const c10::Error&) {
+      break;
     } catch (const std::exception&) {
+      interrupt = std::current_exception();
       break;
     }
   }
@@ -47,6 +51,9 @@ void ProcessGroupRoundRobin::end(const std::string& reason, bool abort) {
   std::unique_lock lock(lastMutex_);
   const auto released = std::exchange(last_, std::nullopt);
   lock.unlock();
+  if (interrupt) {
+    std::rethrow_exception(interrupt);
+  }
 }
 
 WorkPtr ProcessGroupRoundRobin::collective(const Plan& plan, Call call) {

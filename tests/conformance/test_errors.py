@@ -1,5 +1,6 @@
 """Bad arguments and timeouts."""
 
+import contextlib
 import time
 from datetime import timedelta
 
@@ -122,7 +123,7 @@ def test_the_groups_timeout_ends_every_operation(device, job, rank, name):
     if rank == 0:
         start = time.monotonic()
         # Between hosts the kernel buffers what a rank only sends, so rank 0 must receive.
-        receives = job in jobs.HOSTS and name.startswith(("broadcast", "scatter", "send"))
+        receives = "hosts" in job.name and name.startswith(("broadcast", "scatter", "send"))
         case = Case(impatient, device, (100_000,), root=int(receives), async_op=len(name) % 2 == 0)
         awaited = "rank 1" if n() == 2 else "ranks? [123]"
         with pytest.raises(RuntimeError, match=f"timed out after 100 ms waiting for {awaited}"):
@@ -192,7 +193,9 @@ def test_a_tensor_is_left_alone_after_its_call_timed_out(job, rank):
 
 def test_a_member_that_never_joins_is_named(job, rank):
     if rank == 0:
-        with pytest.raises(dist.DistBackendError, match=r"waiting for ranks \[1\] to join"):
+        with pytest.raises(
+            dist.DistBackendError, match=r"waiting for ranks \[1(, 2)?(, 3)?\] to join"
+        ):
             dist.new_group(
                 timeout=timedelta(milliseconds=200),
                 pg_options=job.options,
@@ -201,6 +204,7 @@ def test_a_member_that_never_joins_is_named(job, rank):
     dist.barrier()
 
 
+@pytest.mark.ranks(*jobs.both(2), *jobs.stripes(2))  # tests/faults has more ranks, and hosts
 @pytest.mark.parametrize(
     "call",
     [

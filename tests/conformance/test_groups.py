@@ -9,10 +9,10 @@ import torch.distributed as dist
 from tests import jobs
 from tests.conformance.operations import OPERATIONS, Case
 
-pytestmark = pytest.mark.ranks(*jobs.both(3), *jobs.stripes(3), backend=None)
+JOBS = [*jobs.both(3), *jobs.stripes(3), *jobs.HOSTS]
 
-
-on_nccl_too = pytest.mark.ranks(*jobs.both(3), *jobs.nccl(3), *jobs.stripes(3), backend=None)
+pytestmark = pytest.mark.ranks(*JOBS, backend=None)
+on_nccl_too = pytest.mark.ranks(*JOBS, *jobs.nccl(3), backend=None)
 
 
 def own_backend(job):
@@ -37,12 +37,12 @@ def test_a_non_member_does_nothing(job, rank):
     group = jobs.new_group(job, [0, 2])
     dist.all_reduce(tensor := torch.ones(2), group=group)
     dist.barrier(group)
-    if rank == 1:
+    if rank % 2:
         assert group == dist.GroupMember.NON_GROUP_MEMBER
         assert (dist.get_rank(group), dist.get_world_size(group)) == (-1, -1)
     else:
         assert (dist.get_rank(group), dist.get_world_size(group)) == (rank // 2, 2)
-    assert tensor.tolist() == ([1, 1] if rank == 1 else [2, 2])
+    assert tensor.tolist() == ([1, 1] if rank % 2 else [2, 2])
     dist.destroy_process_group(group)
     dist.barrier()
 
@@ -67,7 +67,7 @@ def test_roots_and_peers_map_between_global_and_group_ranks(device, job, rank, m
 @on_nccl_too
 def test_members_alone_can_make_a_group(device, job, rank):
     init(job)
-    if rank != 0:
+    if rank in (1, 2):
         group = dist.new_group([1, 2], pg_options=job.options, use_local_synchronization=True)
         check_everything(group, device)
 
@@ -76,7 +76,7 @@ def test_members_alone_can_make_a_group(device, job, rank):
 def test_a_subgroup_lives_under_a_gloo_default_group(device, job, rank):
     init(job, "gloo")
     group = dist.new_group([1, 2], backend=own_backend(job), pg_options=job.options)
-    if rank != 0:
+    if rank in (1, 2):
         check_everything(group, device)
     Case(dist.group.WORLD, torch.device("cpu")).start("all_reduce").verify()
 
@@ -85,7 +85,7 @@ def test_a_subgroup_lives_under_a_gloo_default_group(device, job, rank):
 def test_a_gloo_subgroup_lives_under_the_default_group(device, job, rank):
     init(job)
     group = dist.new_group([0, 1], backend="gloo")
-    if rank != 2:
+    if rank < 2:
         Case(group, torch.device("cpu")).start("all_reduce").verify()
     check_everything(dist.group.WORLD, device)
 
@@ -123,10 +123,10 @@ def test_destroy_finishes_collectives_and_ends_receives(job, rank):
     init(job)
     group = jobs.new_group(job)
     tensor = torch.ones(1_000_000)
-    receive = dist.irecv(torch.ones(1), (rank + 1) % 3, group)
+    receive = dist.irecv(torch.ones(1), (rank + 1) % job.world_size, group)
     dist.all_reduce(tensor, group=group, async_op=True)
     dist.destroy_process_group(group)
-    assert tensor.unique().tolist() == [3]
+    assert tensor.unique().tolist() == [job.world_size]
     with pytest.raises(dist.DistBackendError, match="destroyed"):
         receive.wait()
     for call in (lambda: group.allreduce([tensor]), lambda: group.send([tensor], 0, 0)):

@@ -72,7 +72,11 @@ def reduce_op(name, rank, coarse=False):
 
 
 def sample(shape, dtype, *key):
-    """Values that differ by position and by key."""
+    """Values that differ by position and by key. Small ones are shared, and must not be changed."""
+    return (_small if math.prod(shape) < 1000 else _draw)(tuple(shape), dtype, *key)
+
+
+def _draw(shape, dtype, *key):
     generator = torch.Generator().manual_seed(hash((*key, 1)) % 2**32)
     if dtype.is_complex:
         return torch.view_as_complex(sample((*shape, 2), dtype.to_real(), *key))
@@ -84,6 +88,9 @@ def sample(shape, dtype, *key):
     # Narrow types use their whole range, so that sums overflow.
     low, high = torch.iinfo(dtype).min, torch.iinfo(dtype).max
     return torch.randint(max(low, -(2**58)), min(high, 2**58), shape, generator=generator).to(dtype)
+
+
+_small = functools.lru_cache(20_000)(_draw)
 
 
 def reduced(tensors, name, nccl=False):

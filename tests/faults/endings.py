@@ -47,7 +47,6 @@ def is_interrupted(rank, tensor):
     if rank == 0:
         threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
         dist.barrier()
-        time.sleep(5)
     time.sleep(0.5)
 
 
@@ -58,7 +57,7 @@ def run(script, rank):
     store = dist.FileStore(f"{folder}/{script.__name__}", 2)
     options = ["pgx_mpi"] * 2 if backend == "pgx_round_robin" else None
     dist.init_process_group(backend, store=store, rank=rank, world_size=2, pg_options=options)
-    device = torch.accelerator.current_accelerator() if backend == "pgx_nccl" else "cpu"
+    device = f"sim:{rank}" if backend == "pgx_nccl" else "cpu"
     dist.all_reduce(tensor := torch.ones(1, device=device))
     tensor.item()
     script(rank, tensor)

@@ -60,7 +60,7 @@ Values valuesOf(size_t count, int key) {
 
 struct Started final : mpi::CollectiveQueue::Job {
   Started(shm::HostCollectives& host, Logbook& log, Kind kind, size_t count, int root, int rank,
-       int size)
+          int size)
       : host(host), log(log), line(log.begin({.signature = {kind}})) {
     const bool reduces = kind == Kind::AllReduce || kind == Kind::ReduceScatter;
     signature = {kind, reduces ? Reduction::Sum : Reduction::None, 0, Element::Float32, root};
@@ -116,7 +116,8 @@ void runCollectives(std::shared_ptr<shm::Segment> segment, std::shared_ptr<Healt
   for (int round = 1; round <= rounds; ++round) {
     const Kind kind = kKinds[shared() % std::size(kKinds)];
     const size_t count = shared() % (largest >> shared() % 8);
-    const auto call = std::make_shared<Started>(host, log, kind, count, shared() % size, rank, size);
+    const auto call =
+        std::make_shared<Started>(host, log, kind, count, shared() % size, rank, size);
     if (own() % 2 == 0 || !queue.tryRunNow([&] { call->finish(call->run(Waiter::Caller)); })) {
       queue.push(call);
     }

@@ -75,8 +75,10 @@ def test_with_the_option_every_rank_learns_it_anywhere_and_can_go_on(device, job
 def test_splits_that_do_not_fit_and_unequal_batches_are_found(device, job, rank):
     group, tensor = comparing(job), torch.ones(6, device=device)
     with pytest.raises(dist.DistBackendError, match="as much as that peer sends"):
-        dist.all_to_all_single(tensor.clone(), tensor, [2, 2, 2], [2, 2 + rank, 2 - rank], group)
-    with pytest.raises(dist.DistBackendError, match="Rank 0 has 1 operations.*rank 2 has 2"):
+        dist.all_to_all_single(
+            tensor.clone(), tensor, [2, 2, 2], [[2, 3, 1], [2] * 3, [2] * 3][rank], group
+        )
+    with pytest.raises(dist.DistBackendError, match=r"Rank 0 has 1 operations.*rank 2 has 2"):
         group.allreduce_coalesced([tensor.clone() for _ in range(1 + rank // 2)])
     Case(group, device).start("all_reduce").verify()
 
@@ -86,7 +88,7 @@ def test_a_round_robin_group_ends_since_its_turns_may_differ(device, job, rank):
     """The barrier of rank 0 is on both children, and the others meet it on the second."""
     group = jobs.new_group(job)
     dist.all_reduce(torch.ones(1), group=group)
-    with pytest.raises(dist.DistBackendError, match="disagree|exited, failed or destroyed"):
+    with pytest.raises(dist.DistBackendError, match=r"disagree|exited, failed or destroyed"):
         dist.all_reduce(torch.ones(1), group=group) if rank else dist.barrier(group)
     with pytest.raises(dist.DistBackendError, match="can no longer be used"):
         dist.barrier(group)

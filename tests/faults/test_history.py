@@ -109,7 +109,7 @@ def test_a_healthy_job_has_no_finding(device, job, rank, tmp_path):
     for name in OPERATIONS if job.name != "gloo" else ["all_gather", "scatter", "send_and_recv"]:
         Case(dist.group.WORLD, device, root=1).start(name).verify()
     if rank == 0 and job.name != "gloo":
-        with pytest.raises(ValueError, match="NCCL|BAND"):
+        with pytest.raises(ValueError, match=r"NCCL|BAND"):
             dist.all_reduce(torch.ones(1, device=device), dist.ReduceOp.BAND)
     dist.barrier()
     time.sleep(0.3)
@@ -128,7 +128,7 @@ def test_the_ring_keeps_the_last_1024_calls(tmp_path):
     calls = [(call.sequence, call.output_bytes, call.state) for call in group.rings[5].calls]
     assert calls == [(count + 1, count, "done") for count in range(1500 - 1024, 1500)]
     (tmp_path / "file").touch()
-    with pytest.raises(dist.DistBackendError, match="cannot write .*Not a directory"):
+    with pytest.raises(dist.DistBackendError, match=r"cannot write .*Not a directory"):
         torch_pgx.write_history(tmp_path / "file")
 
 

@@ -29,7 +29,7 @@ def in_a_future(group, device):
     try:
         started(group, device).get_future().wait()
     except dist.DistBackendError:
-        time.sleep(5)
+        time.sleep(0.01)
 
 
 WAITS = {
@@ -84,7 +84,7 @@ def test_ctrl_c_ends_destroying_a_group(device, job, rank):
         press()
         with pytest.raises(KeyboardInterrupt):  # noqa: PT012
             dist.destroy_process_group(group)
-            time.sleep(5)
+            time.sleep(0.01)
     meet(device)
 
 

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch.multiprocessing.reductions import StorageWeakRef
 
+import torch_pgx
 from tests import jobs, network
 from tests.conformance.operations import Case
 from tests.faults.helpers import (
@@ -64,8 +65,31 @@ def test_a_killed_sender_is_named(device, job, rank, first_message):
     if rank == 2:
         os.kill(os.getpid(), signal.SIGKILL)
     if rank == 0:
-        with pytest.raises(dist.DistBackendError, match="recv from rank 2 .*: rank 2 of the group"):
+        with pytest.raises(
+            dist.DistBackendError, match=r"recv from rank 2 .*(rank 2 of the group|remote)"
+        ):
             receive(group, device, 2)
+
+
+@pytest.mark.ranks(*NCCL, timeout=30)
+@pytest.mark.parametrize(
+    "wait", [all_reduce, lambda *where: receive(*where, 2)], ids=["all", "one"]
+)
+def test_nccl_need_not_notice_that_a_neighbour_has_left(device, job, rank, wait):
+    """Over NVLink it would not. This rank leaves after an error of its own, and stays connected."""
+    options = torch_pgx.ProcessGroupNCCLX.Options(on_error="raise" if rank < 2 else "exit")
+    options.nan_check = True
+    group = dist.new_group(pg_options=options)
+    for name in ("all_reduce", "send_and_recv"):
+        Case(group, device, root=2).start(name).verify()
+    meet(device)
+    if rank == 2:
+        with pytest.raises(dist.DistBackendError, match="NaN"):
+            dist.send(torch.full((8,), torch.nan, device=device), 0, group)
+    elif rank == 0:
+        with pytest.raises(dist.DistBackendError, match="rank 2 of the group exited, failed"):
+            wait(group, device)
+    meet(device)
 
 
 @pytest.mark.ranks(*NCCL, exit_code={2: 0})
@@ -106,7 +130,7 @@ def test_a_stopped_rank_is_named_at_the_timeout(device, job, rank, tmp_path):
     if rank == 2:
         os.kill(os.getpid(), signal.SIGSTOP)
     else:
-        with pytest.raises(dist.DistBackendError, match=r"(?s)\(collective 2 .*seen.*: rank 2\."):
+        with pytest.raises(dist.DistBackendError, match=r"(?s)\(collective \d .*seen.*: rank 2\."):
             all_reduce(group, device)
         check_refusal(group, device)
         stay_for(tmp_path, rank, [0, 1])

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.parallel import DistributedDataParallel
 
 import torch_pgx
@@ -21,6 +22,7 @@ from tests.conformance.operations import OPERATIONS, Case
 from tests.conformance.test_frameworks import assert_same_weights, batches, mlp, train
 from tests.conformance.test_higher_level import check_functional_calls, functional_calls
 from tests.nccl.helpers import needs_doubles, stall
+from torch_pgx._lifecycle import Membership
 from torch_pgx._round_robin.options import Child, Options
 from torch_pgx.testing import Job
 
@@ -123,6 +125,93 @@ def test_a_late_wait_does_not_undo_a_later_call():
     dist.reduce_scatter_single(part, torch.ones(12), group=group, async_op=True)
     dist.barrier(group)
     assert part.tolist() == [3] * 4
+
+
+@pytest.mark.parametrize("keywords", POLICIES, ids=["turns", "stripes"])
+def test_a_callback_can_start_a_call_on_the_same_tensor(rank, keywords):
+    """Gloo completes a handle only after the callbacks of its future."""
+    group, tensor = owning(["gloo"] * 2, **keywords), torch.ones(1000)
+    time.sleep(0.05 * rank)
+    first = dist.all_reduce(tensor, group=group, async_op=True).get_future()
+    first.then(lambda _: dist.all_reduce(tensor, group=group, async_op=True)).wait().wait()
+    assert tensor.unique().tolist() == [9]
+
+
+def test_a_striped_output_may_be_another_ranks_part_of_the_input():
+    whole = torch.tensor([1.0, 10.0, 100.0]).repeat_interleave(256)
+    dist.reduce_scatter_single(whole[256:512], whole, group=owning(["gloo"] * 2, **POLICIES[1]))
+    assert whole[256:512].unique().tolist() == [3 * 10 ** dist.get_rank()]
+
+
+@pytest.mark.parametrize("count", [1, 1000])
+def test_an_all_gathers_future_holds_the_output_on_every_route(count):
+    group, output = owning(["gloo"] * 2, **POLICIES[1]), torch.zeros(3 * count)
+    work = dist.all_gather_single(output, torch.ones(count), group, async_op=True)
+    assert [each.tolist() for each in work.get_future().wait()] == [[1] * 3 * count]
+
+
+def test_a_handle_that_never_completes_keeps_no_later_tensor_alive():
+    group, storages = owning(["gloo"] * 2), []
+    dist.reduce_scatter_single(torch.ones(1), torch.ones(3), group=group, async_op=True)
+    for _ in range(30):
+        storages.append(StorageWeakRef((tensor := torch.ones(9)).untyped_storage()))
+        work = dist.all_reduce(tensor, group=group, async_op=True)
+        while not work.is_completed():
+            pass
+        dist.all_reduce(tensor, group=group, async_op=True)
+    assert sum(not each.expired() for each in storages) < 10
+    dist.barrier(group)
+
+
+@pytest.mark.ranks(Job(3, "gloo"), timeout=30)
+def test_an_abort_does_not_wait_for_gloo(rank):
+    group = owning(["gloo"] * 2)
+    if rank == 0:
+        dist.all_reduce(torch.ones(1), group=group, async_op=True)
+        group.abort()
+    dist.barrier()
+    dist.destroy_process_group(group)
+
+
+def test_the_error_of_a_striped_call_names_the_child_that_failed(rank):
+    children = [dist.new_group(backend="gloo") for _ in range(2)]
+    group = torch_pgx.round_robin(children, **POLICIES[1])
+    if rank == 0:
+        children[1]._get_backend(CPU)._set_default_timeout(timedelta(milliseconds=100))
+        with pytest.raises(dist.DistBackendError, match=r"child 1: .*Timed out"):
+            dist.all_reduce(torch.ones(1024), group=group)
+    else:
+        dist.all_reduce(torch.ones(512), group=children[0])
+    dist.barrier()
+
+
+@needs_doubles
+@pytest.mark.ranks(*jobs.nccl(2))
+def test_torchs_nccl_gets_its_place_and_a_copy_of_its_options(device, rank, monkeypatch):
+    """A CPU build of torch lacks the class, so pgx_nccl stands in behind its constructor."""
+    made = []
+
+    def construct(store, rank, size, options):
+        made.append(options)
+        place = Membership(store, rank, size, options._timeout, options.group_name, [])
+        return torch_pgx.ProcessGroupNCCLX(place, options)
+
+    construct.Options = torch_pgx.ProcessGroupNCCLX.Options
+    monkeypatch.setattr(dist, "ProcessGroupNCCL", construct, raising=False)
+    monkeypatch.setitem(dist.Backend.backend_capability, "nccl", [device.type])
+    monkeypatch.setattr(dist, "is_nccl_available", lambda: False)
+    with pytest.raises(dist.DistBackendError, match="built without NCCL"):
+        owning(["nccl"])
+    monkeypatch.setattr(dist, "is_nccl_available", lambda: True)
+    given, timeout = construct.Options(max_ctas=4), timedelta(seconds=77)
+    group = owning([Child("nccl", given), "nccl"], timeout)
+    assert [(each.config.max_ctas, each._timeout) for each in made] == [
+        (4, timeout),
+        (None, timeout),
+    ]
+    assert (made[0].group_name, given.group_name) == (f"{group.group_name}.0", "")
+    for name in ("all_reduce", "all_gather_single", "batch_isend_irecv"):
+        Case(group, device).start(name).verify()
 
 
 def test_a_barrier_covers_every_child(rank):

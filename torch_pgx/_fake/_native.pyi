@@ -2,8 +2,16 @@ from collections.abc import Callable
 from datetime import timedelta
 
 from torch._C._distributed_c10d import Backend, Store, Work
+from torch.distributed import DistBackendError
 
-class Group(Backend):
+from torch_pgx._managed import ManagedGroup
+
+class Failure(DistBackendError): ...
+class Placeholder(Backend.Options): ...
+
+class Group(ManagedGroup):
+    @property
+    def options(self) -> Placeholder: ...
     def __init__(self, rank: int, size: int, timeout: timedelta) -> None: ...
 
 class FakeStore(Store):

@@ -109,14 +109,14 @@ def _unanswered(group: Group, rank: int, call: Call) -> list[int]:
 
 
 def _stuck(groups: list[Group]) -> Verdict | None:
-    waits = list(_waits(groups))
+    waits = sorted(_waits(groups), key=lambda w: (w.call.state != "failed", w.call.time_ns))
     # A rank that is gone waits for nobody, unless its call had failed before.
     dead = {
         w.rank for w in waits if w.call.state == "pending" and not w.group.rings[w.rank].present
     }
     dead &= {w.rank for w in waits if not w.awaited}
     blocked = [wait for wait in waits if wait.awaited]
-    acts = list({wait.rank: wait.act() for wait in reversed(blocked or waits)}.values())[::-1]
+    acts = sorted({wait.rank: wait.act() for wait in reversed(blocked or waits)}.values())
     awaited = {rank for wait in blocked for rank in wait.awaited}
     if missing := sorted(awaited - {wait.rank for wait in blocked} if blocked else dead):
         first = next((w for w in blocked if missing[0] in w.awaited), waits[0])

@@ -19,7 +19,7 @@ from torch_pgx._documents import Format
 if TYPE_CHECKING:
     from torch_pgx._lifecycle import Membership
 
-FORMAT = Format("torch-pgx-history", 1, "history", "torch_pgx.write_history", 2**24)
+FORMAT = Format("torch-pgx history", 1, "history", "torch_pgx.write_history", 2**24)
 
 
 def new_run() -> str:

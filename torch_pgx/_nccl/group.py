@@ -63,11 +63,11 @@ class ProcessGroupNCCLX(Managed, Group):
             library=self._library,
             message_config=native_config(config.values_of(own.config)),
             usual_device=torch.device(self._device_type, place % torch.accelerator.device_count()),
-            high_priority=own.is_high_priority_stream,
+            high_priority=bool(own.is_high_priority_stream),
             ends_process=own.on_error == "exit",
-            blocking_wait=own.blocking_wait,
-            checks_nan=own.nan_check,
-            compares_calls=own.compare_calls,
+            blocking_wait=bool(own.blocking_wait),
+            checks_nan=bool(own.nan_check),
+            compares_calls=bool(own.compare_calls),
         )
         self._router.start(self, prefix)
         self._open(membership)

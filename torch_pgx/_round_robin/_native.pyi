@@ -1,8 +1,16 @@
 from datetime import timedelta
 
 from torch._C._distributed_c10d import Backend, ProcessGroup
+from torch.distributed import DistBackendError
 
-class Group(Backend):
+from torch_pgx._managed import ManagedGroup
+
+class Failure(DistBackendError): ...
+class Placeholder(Backend.Options): ...
+
+class Group(ManagedGroup):
+    @property
+    def options(self) -> Placeholder: ...
     def __init__(
         self,
         children: list[Backend],

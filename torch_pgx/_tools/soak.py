@@ -62,7 +62,7 @@ def run(arguments: argparse.Namespace) -> tuple[dict[str, Any], str, int] | None
     grown = dict(zip(after, growth.tolist(), strict=True))
     flat = grown["memory"] <= _MEMORY_SLACK and grown["threads"] <= 0 and grown["descriptors"] <= 0
     seconds = time.monotonic() - start
-    report = {"verdict": "clean" if flat else "leak", "operations": sum(parts)}
+    report: dict[str, Any] = {"verdict": "clean" if flat else "leak", "operations": sum(parts)}
     report |= {"threads": threads, "seconds": seconds, "growth": grown}
     text = (
         f"{'Clean' if flat else 'A leak'}: {words.count(sum(parts), 'operation')} in {seconds:.0f} "

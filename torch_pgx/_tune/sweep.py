@@ -57,7 +57,7 @@ def _cases(arguments: argparse.Namespace, device: torch.device) -> list[tuple[An
     )
     multiply = partial(torch.mm, left, right, out=product)
     one_multiply = seconds(multiply, 3, device)
-    cases = []
+    cases: list[tuple[Any, Callable[[], object], int]] = []
     for operation in dict.fromkeys(arguments.operations):
         for count in counts:
             call = collective(operation, whole[:count], spare)

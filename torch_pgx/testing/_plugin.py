@@ -105,16 +105,16 @@ def _pgx_session_pools() -> Iterator[list[Pool]]:
 
 @pytest.fixture(scope="module")
 def _pgx_pools(_pgx_session_pools: list[Pool]) -> Iterator[list[Pool]]:
-    """Ranks under mpirun take seconds to start, so a few of them outlive their module."""
+    """Ranks under mpirun take seconds to start, so the latest few outlive their module."""
     pools = _pgx_session_pools
     yield pools
     kept: list[Pool] = []
-    for pool in sorted(pools, key=lambda pool: pool.job.world_size):
+    for pool in reversed(pools):
         ranks = sum(each.job.world_size for each in (*kept, pool))
         if pool.job.launcher == "mpirun" and ranks <= _MOST_IDLE_RANKS:
             kept.append(pool)
     close([pool for pool in pools if pool not in kept])
-    pools[:] = kept
+    pools[:] = reversed(kept)
 
 
 @pytest.fixture(autouse=True)
@@ -155,6 +155,7 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
         except StartError as error:
             pytest.fail(f"The ranks of {job} did not start.\n{error}", pytrace=False)
 
+    pools.sort(key=lambda each: each is pool)
     statuses = mark.statuses(job)
     reusable = False
     try:

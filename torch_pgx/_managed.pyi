@@ -1,0 +1,31 @@
+"""What the C++ class of every backend has. csrc/core/bindings.h binds it."""
+
+from collections.abc import Callable
+from datetime import timedelta
+
+from torch import Tensor
+from torch._C._distributed_c10d import Backend, Store, Work
+
+class ManagedGroup(Backend):
+    @property
+    def _failed(self) -> bool: ...
+    def _set_default_timeout(self, timeout: timedelta, /) -> None: ...
+    def _close(self, grace: timedelta, reason: str, /) -> None: ...
+    def _share_history(self, descriptor: int, neighbours: list[int], /) -> None: ...
+    def _open_history(
+        self,
+        group: str,
+        members: list[int],
+        folder: str,
+        token: str,
+        header: str,
+        store: Store | None,
+        /,
+    ) -> None: ...
+    @staticmethod
+    def _write_histories(folder: str, /) -> None: ...
+
+class PreparingGroup(ManagedGroup):
+    def _prepare(
+        self, call: Callable[[], object], tensors: list[Tensor], is_async: bool, /
+    ) -> Callable[[], Work | None]: ...
