@@ -23,6 +23,7 @@ RAILS = ("rail0", "rail1")
 NAMES = [f"10.77.0.{number}" for number in (1, 2, 3)]
 
 _AGENT = """#!/bin/sh
+[ "$1" = -x ] && shift
 case $1 in {cases} *) echo "no such test host: $1" >&2; exit 1;; esac
 shift
 exec env -i PATH="$PATH" nsenter -t $process -n -u sh -c "$*"
@@ -76,7 +77,7 @@ class Network:
             _run_in(process, f"tc qdisc replace dev {rail} root {shape}")
 
     def on_first_host(self) -> list[str]:
-        """The words before a command that starts an Open MPI job over the first rail."""
+        """The words before a command that starts an MPI job over the first rail."""
         settings = {
             "OMPI_MCA_plm_rsh_agent": self._agent,
             "OMPI_MCA_plm_rsh_no_tree_spawn": 1,
@@ -84,6 +85,10 @@ class Network:
             "OMPI_MCA_btl_tcp_if_include": RAILS[0],
             "OMPI_MCA_oob_tcp_if_include": RAILS[0],
             "OMPI_MCA_mpi_yield_when_idle": 1,
+            "HYDRA_LAUNCHER": "ssh",
+            "HYDRA_LAUNCHER_EXEC": self._agent,
+            "UCX_NET_DEVICES": RAILS[0],
+            "UCX_TLS": "tcp,self",
             "GLOO_SOCKET_IFNAME": RAILS[0],
         }
         words = ["nsenter", "-t", str(self._processes[NAMES[0]]), "-n", "-u", "env"]
@@ -118,7 +123,10 @@ class Layout:
             raise dist.DistBackendError(network)  # which skips the test
         passed = {**os.environ, "GLOO_SOCKET_IFNAME": ""}
         words = mpirun(ranks, list(zip(NAMES, self.counts, strict=False)), passed)
-        words[words.index("slot")] = "node" if self.in_turn else "slot"
+        if self.in_turn and "slot" in words:
+            words[words.index("slot")] = "node"
+        elif self.in_turn:  # MPICH goes round the list
+            words[-1] = ",".join(NAMES[: len(self.counts)])
         return network.on_first_host() + words
 
 

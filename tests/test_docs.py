@@ -102,7 +102,7 @@ def test_every_block_is_of_a_kind_that_is_run():
 
 def test_every_link_leads_to_a_page_and_a_heading():
     for page in PAGES:
-        for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+        for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / file if file else page
             assert target.exists(), (page.name, file)
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else [""]

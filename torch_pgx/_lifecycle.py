@@ -159,5 +159,5 @@ def write_history(folder: str | os.PathLike[str] | None = None) -> Path:
 def _close_open_groups() -> None:
     # Helper threads must end before the interpreter does.
     longest = timedelta(seconds=1) if hasattr(sys, "last_value") else timedelta.max
-    for group in _open:
+    for group in list(_open):
         group._close(min(group._EXIT_GRACE, longest), "the process is exiting.")

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 from datetime import timedelta
+from typing import Any
 
 from torch import Tensor
-from torch._C._distributed_c10d import Backend, Store, Work
+from torch._C._distributed_c10d import Backend, ProcessGroup, Store, Work
 
 class ManagedGroup(Backend):
     @property
@@ -27,5 +28,11 @@ class ManagedGroup(Backend):
 
 class PreparingGroup(ManagedGroup):
     def _prepare(
-        self, call: Callable[[], object], tensors: list[Tensor], is_async: bool, /
+        self,
+        call: Callable[[], object],
+        tensors: list[Tensor],
+        is_async: bool,
+        group: ProcessGroup,
+        blocks: dict[ProcessGroup, Any],
+        /,
     ) -> Callable[[], Work | None]: ...

@@ -48,7 +48,9 @@ def prepare(
         raise ValueError("prepare: the group has a coalescing block open. Prepare the call before.")
     is_async = bool(bound.arguments.pop("async_op", False))
     call = partial(collective, *bound.args, **bound.kwargs)
-    prepared: Callable[[], dist.Work | None] = backend._prepare(call, tensors, is_async)
+    prepared: Callable[[], dist.Work | None] = backend._prepare(
+        call, tensors, is_async, group, c10d._world.pg_coalesce_state
+    )
     return prepared
 
 

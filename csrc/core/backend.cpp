@@ -84,7 +84,7 @@ WorkPtr Backend::number(Request& request) {
   }
   request.sequence = entry.sequence = collective ? ++sequence_ : 0;
   Logbook& log = history_->log;
-  request.line = log.begin(entry);
+  request.line = history_->begin(entry);
   try {
     WorkPtr work =
         isProfiling() ? profile(*this, request, [&] { return start(request); }) : start(request);
@@ -121,8 +121,7 @@ Request Backend::capture(c10::function_ref<void()> call) {
 }
 
 WorkPtr Backend::repeat(Request& request) {
-  TORCH_CHECK_VALUE(coalescer_.load() != std::this_thread::get_id(), name_,
-                    ": a prepared call cannot be part of a coalescing block. Make it outside.");
+  TORCH_CHECK_VALUE(coalescer_.load() != std::this_thread::get_id(), kNotInBlock);
   request.timeout = timeout();
   return number(request);
 }

@@ -12,6 +12,9 @@
 
 namespace pgx {
 
+constexpr const char* kNotInBlock =
+    "A prepared call cannot be part of a coalescing block. Make it outside.";
+
 // What a backend with no options in C++ gives to callers there. split_group copies it, and passes
 // it to the split, where it stands for the parent's options.
 template <typename Group>

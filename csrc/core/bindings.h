@@ -86,6 +86,12 @@ bool takeInterrupt(Then then) {
 
 inline void bindProcess(py::module_& module) {
   hasDefaultInterruptHandler();  // imports the module while that is safe
+  interpreter.ifHandlerIsDefault = [](void (*then)()) {
+    const py::gil_scoped_acquire gil;
+    if (hasDefaultInterruptHandler()) {
+      then();
+    }
+  };
   interpreter.isInterrupted = [] { return takeInterrupt(PyErr_SetInterrupt); };
   interpreter.raiseIfInterrupted = [] {
     takeInterrupt([] {
@@ -123,10 +129,21 @@ auto bindManaged(py::module_& module) {
           WithoutGil());
 }
 
+struct BoundCall {
+  Prepared prepared;
+  py::object group;
+  py::dict blocks;  // torch's, which holds back the calls of a group in a coalescing block
+  bool running = false;
+};
+
 // A plain C function, since pybind11's dispatch would take as long as the collective.
 inline PyObject* startPrepared(PyObject* capsule, PyObject*) {
-  auto& [prepared, running] =
-      *static_cast<std::pair<Prepared, bool>*>(PyCapsule_GetPointer(capsule, nullptr));
+  auto& [prepared, group, blocks, running] =
+      *static_cast<BoundCall*>(PyCapsule_GetPointer(capsule, nullptr));
+  if (PyDict_GET_SIZE(blocks.ptr()) != 0 && PyDict_Contains(blocks.ptr(), group.ptr()) != 0) {
+    PyErr_SetString(PyExc_ValueError, kNotInBlock);
+    return nullptr;
+  }
   if (std::exchange(running, true)) {
     PyErr_SetString(PyExc_ValueError,
                     "This prepared call is running in another thread. Prepare one for each.");
@@ -151,13 +168,13 @@ inline PyObject* startPrepared(PyObject* capsule, PyObject*) {
 
 template <typename Group>
 py::object prepare(const c10::intrusive_ptr<Managed<Group>>& group, const py::function& call,
-                   const std::vector<at::Tensor>& tensors, bool async) {
+                   const std::vector<at::Tensor>& tensors, bool async, py::object owner,
+                   py::dict blocks) {
   static PyMethodDef method{"prepared", startPrepared, METH_NOARGS, "Starts the collective."};
   Request request = group->capture([&] { call(); });
   request.async = async;
-  using Held = std::pair<Prepared, bool>;
-  const py::capsule held(new Held(Prepared(group, std::move(request), tensors), false),
-                         [](void* pointer) { delete static_cast<Held*>(pointer); });
+  const py::capsule held(new BoundCall{{group, std::move(request), tensors}, owner, blocks},
+                         [](void* pointer) { delete static_cast<BoundCall*>(pointer); });
   return py::reinterpret_steal<py::object>(PyCFunction_New(&method, held.ptr()));
 }
 

@@ -1,5 +1,7 @@
 #include "core/health.h"
 
+#include <utility>
+
 namespace pgx {
 
 std::string spellRanks(const std::vector<int>& ranks) {
@@ -38,6 +40,9 @@ void Health::heedInterrupt() {
 
 void Vigil::look() {
   health_.check();
+  if (!std::exchange(looked_, true)) {
+    countInterrupts();
+  }
   if (interruptCount() != interrupts_ || interpreter.isInterrupted()) {
     throw Failure(kInterrupted);
   }

@@ -62,6 +62,7 @@ class Vigil {
   const Timeout timeout_;
   const Clock::time_point start_ = Clock::now();
   const uint64_t interrupts_ = interruptCount();
+  bool looked_ = false;
 };
 
 constexpr const char* kInterrupted = "a wait was interrupted by Ctrl-C.";

@@ -2,6 +2,7 @@
 
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
+#include "core/fork_guard.h"
 #include "core/logbook.h"
 
 namespace pgx {
@@ -32,6 +33,8 @@ class History : public std::enable_shared_from_this<History> {
   // The group is being ended on purpose, so the errors that follow need no files.
   void dismiss();
   void close();
+  // A forked child shares the ring, and must not write in it.
+  uint64_t begin(const Logbook::Entry& entry) { return fork_.inChild() ? 0 : log.begin(entry); }
   const std::string& group() const { return setup_.group; }
   const std::vector<int64_t>& members() const { return setup_.members; }
 
@@ -52,6 +55,7 @@ class History : public std::enable_shared_from_this<History> {
 
   const int rank_;
   const int size_;
+  const ForkGuard fork_;
   Setup setup_;
 
   std::mutex mutex_;

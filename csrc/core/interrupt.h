@@ -9,15 +9,19 @@
 
 namespace pgx {
 
-// The bindings fill this in. Both act on the main thread only, and take the GIL there.
+// The bindings fill this in.
 struct Interpreter {
+  // Calls `then` with the GIL, if SIGINT has Python's default handler.
+  void (*ifHandlerIsDefault)(void (*then)()) = [](void (*)()) {};
+  // These act on the main thread only, and take the GIL there.
   bool (*isInterrupted)() = [] { return false; };
   void (*raiseIfInterrupted)() = [] {};
 };
 inline Interpreter interpreter;
 
 // Other threads cannot ask Python, and the main one may be inside torch, waiting for a future.
-// After `countInterrupts`, each SIGINT is counted on its way to Python's handler.
+// After `countInterrupts`, each SIGINT is counted on its way to Python's handler. Any
+// signal.signal undoes that, as in asyncio.run, so each long wait calls it.
 void countInterrupts();
 uint64_t interruptCount();
 

@@ -86,7 +86,8 @@ struct Message : Task {
   // The timeout runs from when someone first asks for the outcome. Until then a receive may stay
   // posted for as long as the job runs, as in Gloo.
   std::atomic<Clock::time_point> deadline{Clock::time_point::max()};
-  bool linked = false;  // the link has been given `data`
+  std::atomic<uint64_t> interrupts{0};  // their count when someone last asked
+  bool linked = false;                  // the link has been given `data`
 };
 
 // Moves messages without ever blocking. Messages between two ranks arrive in the order offered.

@@ -68,9 +68,7 @@ void bindGroup(py::module_& module) {
       .def(py::init([](int rank, int size, bool crowded, std::shared_ptr<shm::Segment> segment,
                        std::vector<int> mpiRanks, int mpiTag, std::vector<int> hostOf,
                        const c10::intrusive_ptr<Options>& options) {
-             if (hasDefaultInterruptHandler()) {
-               countInterrupts();
-             }
+             countInterrupts();
              const py::gil_scoped_release unlocked;
              return c10::make_intrusive<Group>(
                  Group::Wiring{rank, size, crowded, std::move(segment), std::move(mpiRanks), mpiTag,

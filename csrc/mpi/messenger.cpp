@@ -1,7 +1,5 @@
 #include "mpi/messenger.h"
 
-#include <utility>
-
 #include "core/spin.h"
 #include "shm/kernels.h"
 
@@ -19,6 +17,7 @@ std::string describe(const Envelope& envelope) {
 
 void startClock(Task& task) {
   auto& message = static_cast<Message&>(task);
+  message.interrupts = interruptCount();
   auto unset = Clock::time_point::max();
   message.deadline.compare_exchange_strong(unset, Clock::now() + message.timeout);
 }
@@ -176,14 +175,12 @@ void Messenger::checkPending() {
   if (now < nextCheck_) {
     return;
   }
-  // Only one since a recent check can have come during this wait.
-  const uint64_t known = std::exchange(interrupts_, interruptCount());
-  const bool interrupted = known != interrupts_ && now < nextCheck_ + 4 * kCheckInterval;
   nextCheck_ = now + kCheckInterval;
   health_->check();
   std::vector<std::pair<Message*, std::vector<int>>> orphans;
   for (const auto& [message, owner] : pending_) {
-    if (interrupted && message->deadline.load() != Clock::time_point::max()) {
+    if (message->deadline.load() != Clock::time_point::max() &&
+        message->interrupts != interruptCount()) {
       throw Failure(kInterrupted);
     }
     if (now >= message->deadline.load()) {

@@ -57,7 +57,6 @@ class Messenger final : public Driver, private Link::Listener {
   std::list<Arrival> unexpected_;
   Ended ended_;
   Clock::time_point nextCheck_;
-  uint64_t interrupts_ = 0;  // at the last check
   std::atomic<bool> idle_{true};
   std::atomic<int> callers_{0};  // threads inside `drive`
   HelperThread helper_;

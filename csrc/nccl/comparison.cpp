@@ -41,14 +41,14 @@ std::vector<uint8_t> cardsOf(const Request& request, int rank, int size) {
 
 }  // namespace
 
-void compareCalls(c10d::Store& store, const Request& request, int rank, int size, Health& health,
-                  c10::function_ref<void()> lookOut) {
-  const auto keyOf = [](uint64_t sequence) { return c10::str("calls/", sequence); };
-  store.append(keyOf(request.sequence), cardsOf(request, rank, size));
+void compareCalls(c10d::Store& store, const Request& request, uint64_t number, int rank, int size,
+                  Health& health, c10::function_ref<void()> lookOut) {
+  const auto keyOf = [](uint64_t each) { return c10::str("calls/", each); };
+  store.append(keyOf(number), cardsOf(request, rank, size));
   std::vector<std::vector<pgx::Call>> calls;  // by rank
   const auto deadline = Clock::now() + request.timeout;
   const auto allCame = [&] {
-    const std::vector<uint8_t> bytes = store.get(keyOf(request.sequence));
+    const std::vector<uint8_t> bytes = store.get(keyOf(number));
     calls.assign(size, {});
     for (size_t at = 0; at < bytes.size(); at += sizeof(Card)) {
       Card card;
@@ -71,8 +71,8 @@ void compareCalls(c10d::Store& store, const Request& request, int rank, int size
     return missing.empty();
   };
   pollUntil(allCame, kCheckInterval, &health);
-  if (rank == 0 && request.sequence > 1) {
-    store.deleteKey(keyOf(request.sequence - 1));
+  if (rank == 0 && number > 1) {
+    store.deleteKey(keyOf(number - 1));
   }
   for (int peer = 1; peer < size; ++peer) {
     if (calls[peer].size() != calls[0].size()) {

@@ -9,7 +9,8 @@ namespace pgx::nccl {
 
 // Waits until every rank has come with its collective, and throws Disagreement unless they fit. It
 // goes through the store, so it works whatever the GPU and the communicators are doing.
-void compareCalls(c10d::Store& store, const Request& request, int rank, int size, Health& health,
-                  c10::function_ref<void()> lookOut);
+// `number` counts the group's comparisons from 1.
+void compareCalls(c10d::Store& store, const Request& request, uint64_t number, int rank, int size,
+                  Health& health, c10::function_ref<void()> lookOut);
 
 }  // namespace pgx::nccl

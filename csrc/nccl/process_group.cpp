@@ -52,6 +52,8 @@ Backend::WorkPtr ProcessGroupNCCLX::start(const Request& request) {
   try {
     health_->check();
     bind(deviceOf(request));
+    TORCH_CHECK_VALUE(request.kind() != Kind::Barrier || !capturing(), kName,
+                      ": barrier: it blocks the host, so it cannot be captured in a graph.");
     if (setup_.comparesCalls && request.sequence != 0) [[unlikely]] {
       compare(request);
     }
@@ -71,7 +73,7 @@ void ProcessGroupNCCLX::compare(const Request& request) {
     }
   };
   try {
-    compareCalls(*setup_.store, request, rank_, size_, *health_, lookOut);
+    compareCalls(*setup_.store, request, ++comparisons_, rank_, size_, *health_, lookOut);
   } catch (const Disagreement& error) {
     history()->log.end(request.line, Logbook::State::Disagreed);
     C10_THROW_ERROR(DistBackendError,
@@ -82,9 +84,6 @@ void ProcessGroupNCCLX::compare(const Request& request) {
 }
 
 Backend::WorkPtr ProcessGroupNCCLX::startOnGroup(const Request& request) {
-  const bool barrier = request.kind() == Kind::Barrier;
-  TORCH_CHECK_VALUE(!barrier || !capturing(), kName,
-                    ": barrier: it blocks the host, so it cannot be captured in a graph.");
   std::unique_lock lock(mutex_);
   connectGroup(request.timeout);
   WorkPtr work = launch(request, lane_, choose(routes_, request).communicator, rank_, size_);

@@ -94,6 +94,7 @@ class ProcessGroupNCCLX : public Backend {
   const ForkGuard fork_;
   const std::shared_ptr<Health> health_ = std::make_shared<Health>();
   std::unique_ptr<Watchdog> watchdog_;
+  std::atomic<uint64_t> comparisons_{0};
 
   // Set once, by the first call that names a device.
   std::once_flag binding_;

@@ -94,13 +94,17 @@ bool Watchdog::sweep() {
   try {
     // Only a deadline that had passed before the device was asked counts as missed.
     const auto now = Clock::now();
+    const bool askedEarlier = answer_.valid();
     dropEnded();
-    trouble = findTrouble(now);
+    trouble = findTrouble(now, !askedEarlier && !answer_.valid());
   } catch (const std::exception& error) {
     trouble = c10::str("the watchdog of group \"", group_,
                        "\" met an error of the device: ", error.what());
   }
   if (trouble && !aborted_) {
+    for (const auto& flight : flights_) {
+      history_->log.end(flight->label().line, Logbook::State::Failed);
+    }
     const auto isCollective = [](const auto& flight) { return flight->label().sequence != 0; };
     const auto first = std::ranges::find_if(flights_, isCollective);
     trouble =
@@ -148,7 +152,7 @@ void Watchdog::dropEnded() {
   }
 }
 
-std::optional<std::string> Watchdog::findTrouble(Clock::time_point now) {
+std::optional<std::string> Watchdog::findTrouble(Clock::time_point now, bool answered) {
   std::unique_lock lock(mutex_);
   const auto communicators = communicators_;
   lock.unlock();
@@ -166,7 +170,7 @@ std::optional<std::string> Watchdog::findTrouble(Clock::time_point now) {
     if (asked.insert(flight->lane).second) {
       const auto waited = now - (flight->deadline - flight->timeout);
       history_->noteWait(flight->label().sequence, waited, flight->timeout);
-      if (const std::vector<int> ranks = deserters(*flight); !ranks.empty()) {
+      if (const std::vector<int> ranks = deserters(*flight); answered && !ranks.empty()) {
         return flight->describe(group_) + ": " + departed(ranks).what();
       }
     }

@@ -49,7 +49,8 @@ class Watchdog {
   // Returns whether no flight is left.
   bool sweep();
   void dropEnded();
-  std::optional<std::string> findTrouble(Clock::time_point now);
+  // Unless the device has just `answered`, a flight may have ended unseen.
+  std::optional<std::string> findTrouble(Clock::time_point now, bool answered);
   std::vector<int> deserters(const Flight& flight) const;
   [[noreturn]] void endProcess(const std::string& reason) const;
 

@@ -102,7 +102,8 @@ void Children::close(const std::string& reason, bool abort) {
   tracked_ = 0;
   lock.unlock();
   // Gloo cannot abort, and its destructor waits for its calls.
-  if (includeGloo() && !released.second.empty()) {
+  const auto runs = [](const Pending& each) { return !each.work->isCompleted(); };
+  if (includeGloo() && std::ranges::any_of(released.second, runs)) {
     std::thread([released = std::move(released)] {
       for (const Pending& each : released.second) {
         try {

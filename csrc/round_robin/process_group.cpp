@@ -87,7 +87,7 @@ WorkPtr ProcessGroupRoundRobin::logged(Logbook::Entry entry,
   Logbook& log = history()->log;
   const bool counts = !isMessage(entry.signature.kind);
   entry.sequence = counts ? ++sequence_ : 0;
-  const uint64_t line = log.begin(entry);
+  const uint64_t line = history()->begin(entry);
   try {
     WorkPtr work =
         start({entry.signature.kind, entry.sequence, 1, entry.signature.root, entry.tag, line});

@@ -35,8 +35,7 @@ class ProcessGroupRoundRobin : public c10d::Backend {
   WorkPtr endCoalescing() override;
   void shutdown() override { end("it was destroyed.", false); }
   void abort() override { end("it was aborted.", true); }
-  // At exit, when the children close themselves.
-  void close(Timeout, const std::string&) { history()->dismiss(); }
+  void close(Timeout, const std::string& reason) { end(reason, true); }
   const std::shared_ptr<History>& history() const { return children_->history; }
   bool failed() const { return children_->failed(); }
 

@@ -116,10 +116,14 @@ def test_sparse_tensors_are_summed(group, device, rank, dtype, dense_shape):
 
 
 @pytest.mark.ranks(*jobs.both(2), *jobs.shm(3), *jobs.stripes(2), jobs.HOSTS[2])
-def test_sparse_tensors_of_different_shapes_are_refused(group, device, rank):
+def test_sparse_tensors_of_different_shapes_are_refused(group, device, job, rank):
     with pytest.raises(dist.DistBackendError, match="disagree"):
         dist.all_reduce(torch.ones(3 + rank, device=device).to_sparse())
-    dist.all_reduce(tensor := torch.ones(3, device=device).to_sparse())
+    if job.backend == "pgx_round_robin":  # its ranks cannot know that their turns still match
+        with pytest.raises(dist.DistBackendError, match="can no longer be used"):
+            dist.barrier()
+        group = jobs.new_group(job)
+    dist.all_reduce(tensor := torch.ones(3, device=device).to_sparse(), group=group)
     assert tensor.to_dense().tolist() == [group.size()] * 3
 
 

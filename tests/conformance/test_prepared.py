@@ -79,10 +79,11 @@ def test_bad_arguments_are_refused_when_the_call_is_prepared(group, device):
     with pytest.raises(TypeError, match="given no tensor"):
         prepare(dist.all_reduce, 1.0)
     call = prepare(dist.all_reduce, tensor)
-    with dist._coalescing_manager(group, device):
-        for refused in (call, lambda: prepare(dist.all_reduce, tensor)):
-            with pytest.raises(ValueError, match="coalescing block"):
-                refused()
+    for named in (device, None):
+        with dist._coalescing_manager(group, named):
+            for refused in (call, lambda: prepare(dist.all_reduce, tensor)):
+                with pytest.raises(ValueError, match="coalescing block"):
+                    refused()
     call()
     assert tensor.tolist() == [2] * 4
 

@@ -55,7 +55,8 @@ def run(script, rank):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     backend, folder = sys.argv[1:]
     store = dist.FileStore(f"{folder}/{script.__name__}", 2)
-    options = ["pgx_mpi"] * 2 if backend == "pgx_round_robin" else None
+    backend, _, child = backend.partition("/")
+    options = [child] * 2 if child else None
     dist.init_process_group(backend, store=store, rank=rank, world_size=2, pg_options=options)
     device = f"sim:{rank}" if backend == "pgx_nccl" else "cpu"
     dist.all_reduce(tensor := torch.ones(1, device=device))

@@ -85,9 +85,9 @@ def test_killed_ranks_leave_nothing_in_a_small_dev_shm(tmp_path):
 @pytest.mark.ranks(3)
 def test_without_shared_memory_or_mpi_all_ranks_say_what_to_change(device, rank):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    if rank == 1:
+    if rank == 2:  # whose region makes the file grow, whatever the order
         resource.setrlimit(resource.RLIMIT_FSIZE, (2**19, limits[1]))
-    with pytest.raises(dist.DistBackendError, match=r"rank 1 cannot use shared .*torch_pgx run"):
+    with pytest.raises(dist.DistBackendError, match=r"rank 2 cannot use shared .*torch_pgx run"):
         dist.new_group()
     resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 

@@ -25,7 +25,7 @@ dist.all_reduce(torch.ones(1))
 """
 
 
-@pytest.mark.parametrize("backend", ["pgx_mpi", "pgx_nccl", "pgx_round_robin", "pgx_fake"])
+@pytest.mark.parametrize("backend", ["pgx_mpi", "pgx_nccl", "pgx_round_robin/pgx_mpi", "pgx_fake"])
 def test_every_ending_is_prompt_and_has_the_right_status(tmp_path, backend):
     env = doubles.ENVIRONMENT if backend == "pgx_nccl" else {}
     _, output = run(PYTHON, Path(__file__).with_name("endings.py"), backend, tmp_path, env=env)

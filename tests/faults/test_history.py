@@ -1,11 +1,13 @@
 """The ring of last calls, and what `check` makes of it."""
 
+import contextlib
 import json
 import os
 import re
 import shutil
 import signal
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -15,6 +17,7 @@ import torch.distributed as dist
 import torch_pgx
 from tests import jobs
 from tests.commands import PYTHON, run
+from tests.conformance.operations import OPERATIONS, Case
 from tests.faults.helpers import FORKED, NCCL, OVER_GLOO, all_reduce, connected, meet, receive
 from torch_pgx import _findings, tools
 from torch_pgx._arguments import UsageError
@@ -78,6 +81,30 @@ def test_a_chain_of_waits_leads_to_the_rank_that_waits_for_nobody(device, job, r
     meet(device)
 
 
+@pytest.mark.ranks(*FORKED, backend=None)
+def test_of_two_failures_the_later_is_reported(device, job, rank):
+    init(job)
+    for late in (1, 2):
+        group = connected(job, device, seconds=0.3)
+        if rank != late:
+            assert after_failure(partial(all_reduce, group, device))[:2] == ("missing", [late])
+        meet(device)
+        dist.destroy_process_group(group)
+
+
+@pytest.mark.ranks(2, backend=None)
+def test_a_forked_child_writes_nothing_in_the_ring(job, tmp_path):
+    init(job)
+    if (child := os.fork()) == 0:
+        with contextlib.suppress(dist.DistBackendError):
+            dist.barrier()
+        os._exit(0)
+    os.waitpid(child, 0)
+    dist.barrier()
+    (group,) = reading.read(reading.files_in(torch_pgx.write_history(tmp_path / str(child))))
+    assert [call.state for call in group.rings[dist.get_rank()].calls] == ["done"]
+
+
 @pytest.mark.ranks(*jobs.shm(3), signal={2: signal.SIGKILL})
 def test_the_last_calls_of_a_killed_neighbour_are_saved(group, device, rank):
     dist.broadcast(torch.ones(3).half(), 1)
@@ -103,8 +130,6 @@ def test_a_rank_that_called_something_else_is_named(device, job, rank, tmp_path)
 
 @on_every_backend
 def test_a_healthy_job_has_no_finding(device, job, rank, tmp_path):
-    from tests.conformance.operations import OPERATIONS, Case
-
     init(job)
     for name in OPERATIONS if job.name != "gloo" else ["all_gather", "scatter", "send_and_recv"]:
         Case(dist.group.WORLD, device, root=1).start(name).verify()

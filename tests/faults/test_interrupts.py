@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 import torch_pgx
 from tests import jobs
+from tests.conformance.operations import Case
 from tests.faults.helpers import FORKED, all_reduce, connected, meet, receive
 
 
@@ -47,13 +48,11 @@ ON_THE_HOST = {
 
 
 def press(handler=signal.default_int_handler):
-    if signal.getsignal(signal.SIGINT) is not handler:
-        signal.signal(signal.SIGINT, handler)
-    threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+    signal.signal(signal.SIGINT, handler)  # as asyncio.run does; a shell's `&` has it ignored
+    threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
 
 
 def check_interrupt(device, job, rank, wait):
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's `&` has it ignored
     group = connected(job, device)
     if rank == 0:
         press()
@@ -103,7 +102,20 @@ def test_a_scripts_own_handler_runs_after_the_call_and_harms_nothing(group, devi
     if rank == 0:
         press(lambda *_: calls.append(1))
     else:
-        time.sleep(0.5)
+        time.sleep(0.7)
     all_reduce(group, device)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     assert calls == [1] * (rank == 0)
+
+
+@pytest.mark.ranks(*jobs.both(3), timeout=30)
+def test_a_ctrl_c_that_was_handled_ends_no_later_call(device, job, rank):
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    group = connected(job, device)
+    for _ in range(2):
+        time.sleep(0.12 * (rank == 1))
+        Case(group, device, root=1).start("send_and_recv").verify()
+        with pytest.raises(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGINT)
+    time.sleep(0.12 * (rank == 1))
+    Case(group, device, async_op=True).start("all_reduce").verify()

@@ -26,6 +26,7 @@ from tests.faults.helpers import (
     meet,
     receive,
 )
+from tests.nccl.helpers import gpu, needs_doubles
 from torch_pgx import _host
 
 KILLED = {"signal": {2: signal.SIGKILL}, "timeout": 30}
@@ -90,6 +91,19 @@ def test_nccl_need_not_notice_that_a_neighbour_has_left(device, job, rank, wait)
         with pytest.raises(dist.DistBackendError, match="rank 2 of the group exited, failed"):
             wait(group, device)
     meet(device)
+
+
+@needs_doubles
+@pytest.mark.ranks(*NCCL, exit_code={2: 0})
+def test_a_slow_driver_does_not_make_a_finished_call_look_deserted(group, device, rank):
+    meet(device)
+    gpu().delay_queries(2.5 * (rank == 0))
+    meet(device)
+    if rank == 2:
+        os._exit(0)
+    time.sleep(2.4)
+    gpu().delay_queries(0)
+    assert not jobs.backend_of(group)._failed
 
 
 @pytest.mark.ranks(*NCCL, exit_code={2: 0})

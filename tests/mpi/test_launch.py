@@ -65,7 +65,9 @@ def test_the_launcher_runs_a_torchrun_script_unchanged(script, reports, tmp_path
             atexit.register(finish)
             facts = dict(env=dict(os.environ), argv=sys.argv, file=__file__)
             facts.update(shared=uses_shared_memory(), cpus=list(os.sched_getaffinity(0)))
-            facts.update(gloo=total(dist.new_group(backend="gloo")))
+            facts.update(gloo=total(gloo := dist.new_group(backend="gloo")))
+            dist.destroy_process_group(gloo)  # or its thread may abort the exit
+            del gloo
     """)
     arguments = ["train.py", "-n", "7", ":", "two words"]
     ranks = reports(run(*RUN, "-n", 2, *arguments, cwd=tmp_path))

@@ -143,7 +143,7 @@ def test_ranks_that_disagree_learn_what_each_called_and_can_go_on(group, device,
     call = functools.partial(dist.broadcast, src=0) if rank == 1 else dist.all_reduce
     with pytest.raises(dist.DistBackendError) as caught:
         call(tensor)
-    assert "rank 0: all_reduce SUM of float32, 4096 bytes" in str(caught.value)
+    assert "ranks 0, 2: all_reduce SUM of float32, 4096 bytes" in str(caught.value)
     assert "rank 1: broadcast of float32, 4096 bytes, root 0" in str(caught.value)
     assert tensor.unique().tolist() == [1]
     Case(group, device).start("all_reduce").verify()

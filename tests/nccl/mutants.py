@@ -81,6 +81,7 @@ def _build(backend):
     home = Path(torch.__file__).parent
     objects = next((ROOT / "build").glob(f"temp.*-{sys.implementation.cache_tag}"))
     includes = [ROOT / "csrc/nccl/cuda_types", doubles.nccl_header().parent, home / "include"]
+    includes.append(home / "include/torch/csrc/api/include")
     command = ["c++", "-std=c++20", "-shared", "-fPIC", "-fvisibility=hidden", "-DOMPI_SKIP_MPICXX"]
     command += ["-DPGX_NCCL_MEMBERS=" + " ".join(f"X({name})" for name, _ in native().MEMBERS)]
     command += [f"-I{BUILT}", f"-I{ROOT / 'csrc'}", *(f"-isystem{path}" for path in includes)]

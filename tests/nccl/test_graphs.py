@@ -129,8 +129,9 @@ def test_the_watchdog_does_not_spoil_a_capture(device):
     assert only(tensor) == 4
 
 
-def test_nothing_that_needs_the_host_happens_in_a_capture(device, rank):
-    lazy = dist.new_group()
+@pytest.mark.parametrize("compare_calls", [False, True])
+def test_nothing_that_needs_the_host_happens_in_a_capture(device, rank, compare_calls):
+    lazy = dist.new_group(pg_options=Options(compare_calls=compare_calls))
     tensor = full(1, device)
 
     def step():

@@ -230,7 +230,7 @@ def test_a_variable_that_overrides_a_field_is_warned_of(monkeypatch, tmp_path, r
 def test_torchs_variables_fill_in_what_the_options_leave_open(
     monkeypatch, variable, text, expected
 ):
-    usual = {"on_error": "exit", "blocking_wait": False, "nan_check": False}
+    usual = {"on_error": "exit", "blocking_wait": False, "nan_check": False, "compare_calls": False}
     monkeypatch.setenv(f"TORCH_NCCL_{variable}", text)
     assert jobs.backend_of(dist.new_group()).options == Options(False, **usual | expected)
     stated = Options(False, blocking=1, **usual)
@@ -238,7 +238,10 @@ def test_torchs_variables_fill_in_what_the_options_leave_open(
 
 
 def test_the_manual_lists_every_field_and_every_variable_of_torchs():
-    manual = (doubles.HERE.parent.parent / "docs" / "pgx_nccl.md").read_text()
+    manual = "".join(
+        (doubles.HERE.parent.parent / "docs" / page).read_text()
+        for page in ("pgx_nccl.md", "migrating.md")
+    )
     header = (
         Path(torch.__file__).parent / "include/torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp"
     )

@@ -161,6 +161,6 @@ def test_the_example_learns(device_type):
     script = ["examples/ddp_nccl_phases.py", "--width", 16]
     status, output = run(*TORCHRUN, "--nproc-per-node", 2, *script, env=ENVIRONMENT)
     assert status == 0, output
-    losses = list(map(float, re.findall(r"loss (\S+)", output)))
+    losses = list(map(float, re.findall(r"loss (\d+\.\d{4}|nan|inf)", output)))
     assert len(losses) == 30
     assert losses[-1] < losses[0] / 3

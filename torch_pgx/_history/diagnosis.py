@@ -23,6 +23,34 @@ class Wait:
 
 
 def diagnose(groups: list[Group]) -> Verdict | None:
+    """Of several failures that the job went on after, the last."""
+    latest = _latest_times(groups)
+
+    def failures(group: Group) -> list[bool]:
+        """For each rank on which the group failed, whether that rank has made a call since."""
+        rings = [each for each in group.rings.items() if each[1].failed]
+        return [latest[rank] > ring.calls[-1].time_ns for rank, ring in rings]
+
+    current = [group for group in groups if not (failures(group) and all(failures(group)))]
+    # A round-robin group's entry comes just before its child's, and so never looks current.
+    current += [
+        group
+        for group in groups
+        if group not in current
+        and any(c.name.startswith(f"{group.name}.") for c in current if failures(c))
+    ]
+    return (any(map(failures, current)) and _diagnose(current)) or _diagnose(groups)
+
+
+def _latest_times(groups: list[Group]) -> dict[int, int]:
+    latest: dict[int, int] = defaultdict(int)
+    for group in groups:
+        for rank, ring in group.rings.items():
+            latest[rank] = max([latest[rank], *(call.time_ns for call in ring.calls)])
+    return latest
+
+
+def _diagnose(groups: list[Group]) -> Verdict | None:
     # A round-robin group's calls are the user's, and those of its children only follow from them.
     groups = sorted(groups, key=lambda group: group.backend != "pgx_round_robin")
     mismatches = [each for group in groups for each in _mismatches(group)]
@@ -74,10 +102,7 @@ def _balanced(group: Group, calls: dict[int, Call]) -> bool:
 
 
 def _waits(groups: list[Group]) -> Iterator[Wait]:
-    latest: dict[int, int] = defaultdict(int)
-    for group in groups:
-        for rank, ring in group.rings.items():
-            latest[rank] = max([latest[rank], *(call.time_ns for call in ring.calls)])
+    latest = _latest_times(groups)
     for group in groups:
         for rank, ring in sorted(group.rings.items()):
             unfinished = [call for call in ring.calls if call.unfinished]

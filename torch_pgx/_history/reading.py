@@ -37,8 +37,12 @@ class Ring:
     collectives: int
     calls: list[Call]
 
+    @property
+    def failed(self) -> bool:
+        return any(call.state == "failed" for call in self.calls)
 
-@dataclass
+
+@dataclass(eq=False)
 class Group:
     name: str
     backend: str

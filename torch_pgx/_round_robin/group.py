@@ -62,6 +62,10 @@ class ProcessGroupRoundRobin(Managed, Group):
             if "nccl" in child.name():
                 child.eager_connect_single_device(device)
 
+    def _close(self, grace: timedelta, reason: str, /) -> None:
+        # A thread of Gloo's that frees a tensor while the interpreter ends would abort the process.
+        self.abort()
+
     def _release(self) -> None:
         super()._release()
         self._owned = []  # Gloo's threads and sockets end only with its object
