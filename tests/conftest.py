@@ -31,7 +31,7 @@ def pytest_collection_modifyitems(items):
         name = ""
         if job and job.launcher == "mpirun":
             name = f"{job}-{job.backend}"
-        elif job or item.path.name == "test_harness.py":
+        elif job or item.path.name in ("test_harness.py", "test_mutants.py"):
             name = f"{item.path.parent.name}-{item.path.stem}"
         if name:
             item.add_marker(pytest.mark.xdist_group(name))

@@ -9,8 +9,8 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-# Debian installs each MPI's programs under these suffixes.
-MPIS = {"openmpi": "libmpi.so.40", "mpich": "libmpich.so.12"}
+# Debian's suffix for each MPI's programs, its library, and mpi4py's name for that.
+MPIS = {"openmpi": ("libmpi.so.40", "libmpi.so.40"), "mpich": ("libmpich.so.12", "libmpi.so.12")}
 
 
 def environment_for(torch, folder):
@@ -39,7 +39,11 @@ def passes(torch, mpi, folder, words):
     for name in ("mpicc", "mpiexec"):
         (programs / name).write_text(f'#!/bin/sh\nexec {name}.{mpi} "$@"\n')
         (programs / name).chmod(0o755)
-    env = {**os.environ, "MPI4PY_LIBMPI": MPIS[mpi], "MAX_JOBS": str(os.cpu_count())}
+    library, alias = MPIS[mpi]
+    (programs / alias).unlink(missing_ok=True)
+    (programs / alias).symlink_to(next(Path("/usr/lib").glob(f"*/{library}")))
+    env = {**os.environ, "MPI4PY_LIBMPI": alias, "LD_LIBRARY_PATH": str(programs)}
+    env["MAX_JOBS"] = str(os.cpu_count())
     env["PATH"] = os.pathsep.join([str(programs), str(venv / "bin"), env["PATH"]])
     site = next(venv.glob("lib/python*/site-packages"))
     (site / "torch_pgx.pth").write_text(f"{tree}\n")

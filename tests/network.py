@@ -26,7 +26,7 @@ _AGENT = """#!/bin/sh
 [ "$1" = -x ] && shift
 case $1 in {cases} *) echo "no such test host: $1" >&2; exit 1;; esac
 shift
-exec env -i PATH="$PATH" nsenter -t $process -n -u sh -c "$*"
+exec env -i PATH="$PATH" nsenter -t $process -n -u -m --wdns="$PWD" sh -c "$*"
 """
 
 
@@ -55,10 +55,12 @@ class Network:
         self._agent.chmod(0o700)
 
     def _hold(self, name: str) -> int:
-        script = f"echo {name} > /proc/sys/kernel/hostname && ip link set lo up && echo && exec cat"
+        # UCX finds its devices in /sys, which shows those of the namespace that mounted it.
+        script = f"echo {name} > /proc/sys/kernel/hostname && mount -t sysfs sysfs /sys"
+        script += " && ip link set lo up && echo && exec cat"
         holder = self._resources.enter_context(
             subprocess.Popen(
-                ["unshare", "--net", "--uts", "sh", "-c", script],
+                ["unshare", "--net", "--uts", "--mount", "sh", "-c", script],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
@@ -91,7 +93,8 @@ class Network:
             "UCX_TLS": "tcp,self",
             "GLOO_SOCKET_IFNAME": RAILS[0],
         }
-        words = ["nsenter", "-t", str(self._processes[NAMES[0]]), "-n", "-u", "env"]
+        words = ["nsenter", "-t", str(self._processes[NAMES[0]]), "-n", "-u", "-m"]
+        words += [f"--wdns={os.getcwd()}", "env"]
         return words + [f"{name}={value}" for name, value in settings.items()]
 
 

@@ -16,13 +16,14 @@ constexpr const char* kNotInBlock =
     "A prepared call cannot be part of a coalescing block. Make it outside.";
 
 // What a backend with no options in C++ gives to callers there. split_group copies it, and passes
-// it to the split, where it stands for the parent's options.
+// it to the split, where it stands for the parent's options. It is also the base of that
+// backend's options in Python.
 template <typename Group>
 struct Placeholder : c10d::Backend::Options {
   explicit Placeholder(Timeout timeout) : Options(Group::kName, timeout) {}
-  // An override from torch 2.14 on.
+  // An override from torch 2.14 on, which splits with a clone. A copy would lose the Python half.
   virtual c10::intrusive_ptr<Options> clone() const {
-    return c10::make_intrusive<Placeholder>(*this);
+    return c10::intrusive_ptr<Placeholder>::reclaim_copy(const_cast<Placeholder*>(this));
   }
 };
 

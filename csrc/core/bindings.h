@@ -63,6 +63,7 @@ template <typename Group>
 void bindPlaceholder(py::module_& module) {
   using Bound = Placeholder<Group>;
   py::class_<Bound, c10::intrusive_ptr<Bound>, c10d::Backend::Options>(module, "Placeholder")
+      .def(py::init<Timeout>())
       .def("__deepcopy__", [](const Bound& self, const py::dict&) {
         return c10::make_intrusive<Bound>(self.timeout);
       });

@@ -115,6 +115,8 @@ bool Exchange::startArrived() {
            MPI_Get_count(&status, MPI_BYTE, &bytes);
            if (bytes != std::ssize(next.data) || status.MPI_TAG != next.tag) {
              whileWaiting();  // it may have more to say
+             // The peer finds out from this rank's messages, which may still wait for a connection.
+             sleepUntil([&] { return reap(), requests_.empty(); });
              throw Failure(
                  "the ranks disagree: rank " + std::to_string(next.peer) +
                  " called another collective, or this one with another size, dtype, root or "

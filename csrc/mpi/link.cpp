@@ -27,14 +27,9 @@ MpiLink::~MpiLink() {
       transfer.letter.release();
     }
   }
-  if (inboxRequest_ != MPI_REQUEST_NULL && !finalized()) {
-    int over = 0;
-    MPI_Cancel(&inboxRequest_);
-    MPI_Test(&inboxRequest_, &over, MPI_STATUS_IGNORE);
-    if (over == 0) {
-      abandon(inboxRequest_);
-      inbox_.release();
-    }
+  if (inboxRequest_ != MPI_REQUEST_NULL) {
+    abandon(inboxRequest_);
+    inbox_.release();
   }
 }
 
@@ -108,14 +103,21 @@ bool MpiLink::poll(Listener& listener) {
   return sends_.remove_if(reaped) + receives_.remove_if(reaped) > 0 || arrived;
 }
 
+// It probes, since a receive from any source would have to be cancelled in the end. MPICH 4.0 can
+// complete such a receive without its data.
 bool MpiLink::pollInbox(Listener& listener) {
+  int over = 0;
+  MPI_Status status;
   if (inboxRequest_ == MPI_REQUEST_NULL) {
-    check(MPI_Irecv(inbox_.get(), sizeof(Letter), MPI_BYTE, MPI_ANY_SOURCE, kEnvelopeTag,
+    int arrived = 0;
+    check(MPI_Iprobe(MPI_ANY_SOURCE, kEnvelopeTag, communicator_, &arrived, &status), "MPI_Iprobe");
+    if (arrived == 0) {
+      return false;
+    }
+    check(MPI_Irecv(inbox_.get(), sizeof(Letter), MPI_BYTE, status.MPI_SOURCE, kEnvelopeTag,
                     communicator_, &inboxRequest_),
           "MPI_Irecv");
   }
-  int over = 0;
-  MPI_Status status;
   check(MPI_Test(&inboxRequest_, &over, &status), "MPI_Test");
   if (over == 0) {
     return false;

@@ -201,6 +201,8 @@ def test_a_member_that_never_joins_is_named(job, rank):
                 pg_options=job.options,
                 use_local_synchronization=True,
             )
+    else:  # torch 2.14 counts every call of new_group, and names later groups by the count
+        dist.new_group([rank], backend="pgx_fake", use_local_synchronization=True)
     dist.barrier()
 
 

@@ -88,6 +88,8 @@ def test_of_two_failures_the_later_is_reported(device, job, rank):
         group = connected(job, device, seconds=0.3)
         if rank != late:
             assert after_failure(partial(all_reduce, group, device))[:2] == ("missing", [late])
+        else:
+            time.sleep(1)
         meet(device)
         dist.destroy_process_group(group)
 

@@ -93,6 +93,8 @@ def test_ctrl_c_ends_making_a_group(device, job, rank):
         press()
         with pytest.raises(KeyboardInterrupt):
             dist.new_group([0, 1], pg_options=job.options, use_local_synchronization=True)
+    else:  # torch 2.14 counts every call of new_group, and names later groups by the count
+        dist.new_group([rank], backend="pgx_fake", use_local_synchronization=True)
     meet(device)
 
 

@@ -94,7 +94,12 @@ def test_the_launcher_spans_hosts(tmp_path, in_slurm):
     if in_slurm:
         # Open MPI reads the allocation, and starts its daemons without srun, which is not here.
         words, nodes = [], f"{first},{second}"
-        env |= {"SLURM_JOBID": "1", "SLURM_NTASKS": "3", "SLURM_TASKS_PER_NODE": "2,1"}
+        env |= {
+            "SLURM_JOBID": "1",
+            "SLURM_NNODES": "2",
+            "SLURM_NTASKS": "3",
+            "SLURM_TASKS_PER_NODE": "2,1",
+        }
         env |= {"SLURM_NODELIST": nodes, "SLURM_JOB_NODELIST": nodes, "OMPI_MCA_plm": "rsh"}
     status, output = run(*hosts.on_first_host(), *RUN, *words, script, env=env)
     assert status == 0, output

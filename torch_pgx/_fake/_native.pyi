@@ -7,7 +7,9 @@ from torch.distributed import DistBackendError
 from torch_pgx._managed import ManagedGroup
 
 class Failure(DistBackendError): ...
-class Placeholder(Backend.Options): ...
+
+class Placeholder(Backend.Options):
+    def __init__(self, timeout: timedelta, /) -> None: ...
 
 class Group(ManagedGroup):
     @property

@@ -23,8 +23,12 @@ def adapt_mpi() -> None:
         # Otherwise Open MPI prints an error for every large message, and MPICH fails it.
         settings["OMPI_MCA_btl_vader_single_copy_mechanism"] = "none"
         settings["MPIR_CVAR_CH4_CMA_ENABLE"] = "0"
-    ranks = int(os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE", 0))
+    ranks = int(
+        os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE") or os.environ.get("MPI_LOCALNRANKS", 0)
+    )
     if os.path.isdir("/dev/shm") and shutil.disk_usage("/dev/shm").free < ranks * _BYTES_A_RANK:
         settings["OMPI_MCA_btl_vader_backing_directory"] = tempfile.gettempdir()
+        settings["MPIR_CVAR_NOLOCAL"] = "1"
+        settings["UCX_TLS"] = "^posix"
     for name, value in settings.items():
         os.environ.setdefault(name, value)

@@ -11,7 +11,9 @@ HEADER_VERSION: int
 MEMBERS: list[tuple[str, bool]]
 
 class Failure(DistBackendError): ...
-class Placeholder(Backend.Options): ...
+
+class Placeholder(Backend.Options):
+    def __init__(self, timeout: timedelta, /) -> None: ...
 
 class Library:
     path: str

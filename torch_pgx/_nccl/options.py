@@ -5,15 +5,20 @@ from __future__ import annotations
 import copy
 import os
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch.distributed as dist
 from torch._C._distributed_c10d import Backend
 from torch.distributed.constants import default_pg_timeout
 
-from torch_pgx._nccl import fields, profile
+from torch_pgx._nccl import fields, library, profile
 from torch_pgx._nccl.config import Config, Rule, changed, checked_rules, publish, spell, values_of
 from torch_pgx._nccl.fields import FIELDS, Value
+
+if TYPE_CHECKING:
+    from torch_pgx._nccl._native import Placeholder
+else:
+    Placeholder = library.native().Placeholder
 
 _TORCH_UNSET = -(2**31)
 
@@ -60,7 +65,7 @@ _OPTIONS: dict[str, tuple[object, Callable[[str, Any], Any]]] = {
 OPTION_NAMES = frozenset(_OPTIONS)
 
 
-class Options(Backend.Options):
+class Options(Placeholder):
     """Settings of a pgx_nccl group. A keyword may be an option, or a field of `config`."""
 
     config: Config
@@ -74,7 +79,7 @@ class Options(Backend.Options):
     library: str | os.PathLike[str] | None
 
     def __init__(self, is_high_priority_stream: bool | None = None, **keywords: Any) -> None:
-        super().__init__("pgx_nccl", default_pg_timeout)
+        super().__init__(default_pg_timeout)
         keywords["is_high_priority_stream"] = is_high_priority_stream
         for name, (default, _) in _OPTIONS.items():
             setattr(self, name, keywords.pop(name, default))
@@ -115,6 +120,8 @@ class Options(Backend.Options):
 
     def __repr__(self) -> str:
         return f"{type(self).__qualname__}({spell(self._keywords())})"
+
+    __deepcopy__ = None  # so that a deep copy too goes through __reduce__
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Options, (), {**self._keywords(), "_timeout": self._timeout}

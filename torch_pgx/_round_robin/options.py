@@ -5,10 +5,16 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch.distributed as dist
-from torch._C._distributed_c10d import Backend
+
+from torch_pgx import _extension
+
+if TYPE_CHECKING:
+    from torch_pgx._round_robin._native import Placeholder
+else:
+    Placeholder = _extension.load("round_robin").Placeholder
 
 BACKENDS = ("gloo", "nccl", "pgx_mpi", "pgx_nccl", "pgx_fake")
 STRIPE_FROM = 256 * 1024
@@ -36,7 +42,7 @@ class Child:
             raise ValueError("pgx_round_robin: a Gloo child takes `interface`, and no `options`.")
 
 
-class Options(Backend.Options):
+class Options(Placeholder):
     """Settings of a pgx_round_robin group. They are read when the group is made."""
 
     def __init__(
@@ -47,7 +53,7 @@ class Options(Backend.Options):
         weights: Sequence[float] | None = None,
         stripe_from: int = STRIPE_FROM,
     ) -> None:
-        super().__init__("pgx_round_robin", dist.default_pg_timeout)
+        super().__init__(dist.default_pg_timeout)
         if isinstance(children, str) or not isinstance(children, Iterable):
             raise TypeError(f"pgx_round_robin: the children must be a list, not {children!r}.")
         self.children: list[Any] = [Child(c) if isinstance(c, str) else c for c in children]
@@ -58,6 +64,8 @@ class Options(Backend.Options):
     def __repr__(self) -> str:
         fields = ", ".join(f"{name}={value!r}" for name, value in self._keywords().items())
         return f"ProcessGroupRoundRobin.Options({self.children!r}, {fields})"
+
+    __deepcopy__ = None  # so that a deep copy too goes through __reduce__
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _rebuild, (self.children, self._keywords(), self._timeout)

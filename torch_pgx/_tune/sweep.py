@@ -13,12 +13,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+import torch_pgx
 from torch_pgx._collectives import collective
 from torch_pgx._nccl import library, profile
 from torch_pgx._nccl.config import spell
 from torch_pgx._nccl.fields import version_text
-from torch_pgx._nccl.options import Options
-from torch_pgx._nccl.switch import nccl_config
 from torch_pgx._tune.choice import Measurement, choose_rules
 
 _TURN_SECONDS = 0.02
@@ -73,7 +72,11 @@ def _cases(arguments: argparse.Namespace, device: torch.device) -> list[tuple[An
 def run(arguments: argparse.Namespace, candidates: list[dict[str, Any]]) -> None:
     device = torch.device(library.require_device_type(), int(os.environ.get("LOCAL_RANK", 0)))
     torch.accelerator.set_device_index(device)
-    dist.init_process_group("pgx_nccl", pg_options=Options(max_communicators=2), device_id=device)
+    dist.init_process_group(
+        "pgx_nccl",
+        pg_options=torch_pgx.ProcessGroupNCCLX.Options(max_communicators=2),
+        device_id=device,
+    )
     speaks = dist.get_rank() == 0
     cases = _cases(arguments, device)
     measurements = []
@@ -81,7 +84,7 @@ def run(arguments: argparse.Namespace, candidates: list[dict[str, Any]]) -> None
         if speaks:
             print(f"[{number}/{len(candidates)}] {spell(fields)}", file=sys.stderr, flush=True)
         try:
-            with nccl_config(**fields):
+            with torch_pgx.nccl_config(**fields):
                 pass
         except dist.DistBackendError as error:
             if speaks:
@@ -91,7 +94,7 @@ def run(arguments: argparse.Namespace, candidates: list[dict[str, Any]]) -> None
             times, speedups = [], []
             for _ in range(arguments.rounds):
                 usual = seconds(step, repeats, device)
-                with nccl_config(**fields):
+                with torch_pgx.nccl_config(**fields):
                     times.append(seconds(step, repeats, device))
                 speedups.append(usual / times[-1])
             medians = statistics.median(times), statistics.median(speedups)
