@@ -10,6 +10,11 @@
 namespace pgx::fake {
 namespace {
 
+// A barrier's is the accelerator of torch's build, which this host may not have.
+c10::Device deviceOf(const Request& request) {
+  return request.kind() == Kind::Barrier ? c10::kCPU : request.device();
+}
+
 // On an accelerator the results are only queued, on the stream of the call.
 class DoneWork final : public c10d::Work {
  public:
@@ -17,7 +22,7 @@ class DoneWork final : public c10d::Work {
       : c10d::Work(rank, opTypeOf(request.kind())),
         results_(request.results()),
         sequence_(request.sequence),
-        device_(request.device()),
+        device_(deviceOf(request)),
         source_(request.operations[0].signature.root) {
     source_ = source_ == kAnySource ? (rank + 1) % size : source_;
     if (!device_.is_cpu()) {
@@ -69,7 +74,7 @@ class DoneWork final : public c10d::Work {
 Backend::WorkPtr ProcessGroupFake::start(const Request& request) {
   TORCH_CHECK_WITH(DistBackendError, !closed_, kName, ": ", name(request.kind()),
                    ": the group can no longer be used: it was destroyed.");
-  const c10::DeviceGuard guard(request.device());
+  const c10::DeviceGuard guard(deviceOf(request));
   for (const Operation& operation : request.operations) {
     writeResults(operation, rank_, size_);
   }

@@ -56,10 +56,10 @@ void bindGroup(py::module_& module) {
 
   module.def("layout", [](int size, size_t maxPart) {
     const shm::Layout layout(size, maxPart);
-    return std::map<std::string, size_t>{{"part", layout.part},        {"slot", layout.slot},
-                                         {"one_shot", layout.oneShot}, {"ring", layout.ring},
-                                         {"packet", layout.packet},    {"eager", layout.eager},
-                                         {"region", layout.region}};
+    return std::map<std::string, size_t>{
+        {"part", layout.part},     {"slot", layout.slot},        {"one_shot", layout.oneShot},
+        {"ring", layout.ring},     {"packet", layout.packet},    {"eager", layout.eager},
+        {"region", layout.region}, {"uncached", layout.uncached}};
   });
 
   auto group = bindManaged<ProcessGroupMPIX>(module);

@@ -197,7 +197,8 @@ void HostCollectives::move() {
     Bytes ownTo = taken(rank_, ownOffset);
     const std::byte* const ownFrom = given(rank_, ownOffset).data();
     forEachPeer(rank_, size_, [&](int peer) {
-      trade(cell(peer), taken(peer, offset), given(peer, next), std::exchange(ownTo, {}), ownFrom);
+      trade(cell(peer), taken(peer, offset), given(peer, next), std::exchange(ownTo, {}), ownFrom,
+            call_.largest * size_ >= segment_->layout.uncached);
     });
     copyBytes(ownTo.data(), ownFrom, ownTo.size());
   }

@@ -63,7 +63,8 @@ void copyBytes(std::byte* to, const std::byte* from, size_t bytes) {
   }
 }
 
-void trade(std::byte* cell, Bytes taken, Bytes given, Bytes ownTo, const std::byte* ownFrom) {
+void trade(std::byte* cell, Bytes taken, Bytes given, Bytes ownTo, const std::byte* ownFrom,
+           [[maybe_unused]] bool bypass) {
   size_t done = 0;
   size_t ownDone = 0;
 #if defined(__x86_64__)
@@ -71,7 +72,7 @@ void trade(std::byte* cell, Bytes taken, Bytes given, Bytes ownTo, const std::by
     const size_t common = std::min(taken.size(), given.size());
     const bool withOwn = ownTo.size() >= common && ownTo.data() != ownFrom;
     done = tradeAvx2(cell, taken.data(), given.data(), withOwn ? ownTo.data() : nullptr, ownFrom,
-                     common);
+                     common, bypass);
     ownDone = withOwn ? done : 0;
   }
 #endif

@@ -227,6 +227,27 @@ PGX_AVX2 void tradeLines(std::byte* cell, std::byte* taken, const std::byte* giv
   }
 }
 
+PGX_AVX2 void streamLine(std::byte* to, const std::byte* from) {
+  _mm256_stream_si256(reinterpret_cast<__m256i*>(to), load256(from));
+  _mm256_stream_si256(reinterpret_cast<__m256i*>(to + 32), load256(from + 32));
+}
+
+PGX_AVX2 void tradeLinesPastCaches(std::byte* cell, std::byte* taken, const std::byte* given,
+                                   std::byte* ownTo, const std::byte* ownFrom, size_t bytes) {
+  warm(cell, bytes);
+  for (size_t at = 0; at < bytes; at += kCacheLine) {
+    __builtin_prefetch(cell + ahead(at, bytes), 1);
+    __builtin_prefetch(given + at + kAhead);
+    streamLine(taken + at, cell + at);
+    storeLine(cell + at, load256(given + at), load256(given + at + 32));
+    if (ownTo != nullptr) {
+      __builtin_prefetch(ownFrom + at + kAhead);
+      streamLine(ownTo + at, ownFrom + at);
+    }
+  }
+  _mm_sfence();
+}
+
 }  // namespace
 
 size_t copyAvx2(std::byte* to, const std::byte* from, size_t bytes) {
@@ -236,9 +257,12 @@ size_t copyAvx2(std::byte* to, const std::byte* from, size_t bytes) {
 }
 
 size_t tradeAvx2(std::byte* cell, std::byte* taken, const std::byte* given, std::byte* ownTo,
-                 const std::byte* ownFrom, size_t bytes) {
+                 const std::byte* ownFrom, size_t bytes, bool bypass) {
   bytes = roundDown(bytes, kCacheLine);
-  tradeLines(cell, taken, given, ownTo, ownFrom, bytes);
+  const bool aligned =
+      (reinterpret_cast<uintptr_t>(taken) | reinterpret_cast<uintptr_t>(ownTo)) % kCacheLine == 0;
+  (bypass && aligned ? tradeLinesPastCaches : tradeLines)(cell, taken, given, ownTo, ownFrom,
+                                                          bytes);
   return bytes;
 }
 

@@ -18,6 +18,7 @@ Layout::Layout(int size, size_t maxPart) {
   slot = roundUp(4 * std::min(cap, kBestPart), kCacheLine);
   // Computing the whole result saves a step, and costs trading the whole input with every peer.
   oneShot = std::min(part, roundUp(32 * KiB / size / size, kCacheLine));
+  uncached = 384 * cap;  // 24 MiB: a smaller result is often still cached, and then that is slow
   ring = std::max(roundDown(std::min(slot, kBudget / size), 4 * kCacheLine), 8 * kCacheLine);
   packet = ring / 4 - kCacheLine;
   eager = std::min(packet, 16 * KiB);

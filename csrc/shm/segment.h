@@ -38,9 +38,10 @@ struct Layout {
   // leaves them as tuned.
   Layout(int size, size_t maxPart);
 
-  size_t part;     // a cell: what one step of a collective carries to one peer
-  size_t slot;     // what one step of a broadcast carries
-  size_t oneShot;  // the largest reduction that every rank computes whole
+  size_t part;      // a cell: what one step of a collective carries to one peer
+  size_t slot;      // what one step of a broadcast carries
+  size_t oneShot;   // the largest reduction that every rank computes whole
+  size_t uncached;  // the smallest result that is written past the caches
   size_t ring;
   size_t packet;  // the most data that enters a ring at once
   size_t eager;   // the largest message that is sent before its receive is posted
