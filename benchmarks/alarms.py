@@ -52,7 +52,7 @@ def run_rank(backend: str, fault: str, rank: int, folder: str, times: Any) -> No
             tensor.fill_(torch.nan)  # its own error, of which NCCL hears nothing
     try:
         dist.all_reduce(tensor)
-        dist.barrier()
+        dist.barrier(device_ids=[rank] if backend == "pgx_nccl" else None)
     except (dist.DistBackendError, KeyboardInterrupt):
         if rank == 0:
             times[0] = time.monotonic()

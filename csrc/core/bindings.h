@@ -2,15 +2,11 @@
 #pragma once
 
 #include <pybind11/chrono.h>
-#include <torch/csrc/Exceptions.h>
 #include <torch/csrc/utils/pybind.h>
-#include <unistd.h>
-
-#include <csignal>
 
 #include "core/backend.h"
 #include "core/health.h"
-#include "core/prepared.h"
+#include "core/interrupt_bindings.h"
 
 namespace pgx {
 
@@ -69,37 +65,8 @@ void bindPlaceholder(py::module_& module) {
       });
 }
 
-// Needs the GIL. It runs no bytecode, which would call the handlers of pending signals.
-inline bool hasDefaultInterruptHandler() {
-  static const py::handle signals = py::module_::import("_signal").release();
-  return signals.attr("getsignal")(SIGINT).is(signals.attr("default_int_handler"));
-}
-
-// Returns whether this is the main thread and has had Ctrl-C. If so, it calls `then`.
-template <typename Then>
-bool takeInterrupt(Then then) {
-  if (gettid() != getpid() || !Py_IsInitialized()) {
-    return false;
-  }
-  const py::gil_scoped_acquire gil;
-  return hasDefaultInterruptHandler() && PyOS_InterruptOccurred() && (then(), true);
-}
-
 inline void bindProcess(py::module_& module) {
-  hasDefaultInterruptHandler();  // imports the module while that is safe
-  interpreter.ifHandlerIsDefault = [](void (*then)()) {
-    const py::gil_scoped_acquire gil;
-    if (hasDefaultInterruptHandler()) {
-      then();
-    }
-  };
-  interpreter.isInterrupted = [] { return takeInterrupt(PyErr_SetInterrupt); };
-  interpreter.raiseIfInterrupted = [] {
-    takeInterrupt([] {
-      PyErr_SetNone(PyExc_KeyboardInterrupt);
-      throw py::error_already_set();
-    });
-  };
+  bindInterpreter();
   History::shelf = &py::get_or_create_shared_data<History::Shelf>("torch_pgx.histories");
   Logbook::lastTime = &py::get_or_create_shared_data<std::atomic<int64_t>>("torch_pgx.last_time");
   const py::module_ dist = py::module_::import("torch.distributed");
@@ -128,55 +95,6 @@ auto bindManaged(py::module_& module) {
       .def_static(
           "_write_histories", [](const std::string& folder) { History::writeAll(folder, false); },
           WithoutGil());
-}
-
-struct BoundCall {
-  Prepared prepared;
-  py::object group;
-  py::dict blocks;  // torch's, which holds back the calls of a group in a coalescing block
-  bool running = false;
-};
-
-// A plain C function, since pybind11's dispatch would take as long as the collective.
-inline PyObject* startPrepared(PyObject* capsule, PyObject*) {
-  auto& [prepared, group, blocks, running] =
-      *static_cast<BoundCall*>(PyCapsule_GetPointer(capsule, nullptr));
-  if (PyDict_GET_SIZE(blocks.ptr()) != 0 && PyDict_Contains(blocks.ptr(), group.ptr()) != 0) {
-    PyErr_SetString(PyExc_ValueError, kNotInBlock);
-    return nullptr;
-  }
-  if (std::exchange(running, true)) {
-    PyErr_SetString(PyExc_ValueError,
-                    "This prepared call is running in another thread. Prepare one for each.");
-    return nullptr;
-  }
-  Backend::WorkPtr work;
-  std::exception_ptr error;
-  PyThreadState* const thread = PyEval_SaveThread();
-  try {
-    work = prepared.start();
-  } catch (const std::exception&) {
-    error = std::current_exception();
-  }
-  PyEval_RestoreThread(thread);
-  running = false;
-  if (error) {
-    torch::translate_exception_to_python(error);
-    return nullptr;
-  }
-  return work ? py::cast(std::move(work)).release().ptr() : Py_NewRef(Py_None);
-}
-
-template <typename Group>
-py::object prepare(const c10::intrusive_ptr<Managed<Group>>& group, const py::function& call,
-                   const std::vector<at::Tensor>& tensors, bool async, py::object owner,
-                   py::dict blocks) {
-  static PyMethodDef method{"prepared", startPrepared, METH_NOARGS, "Starts the collective."};
-  Request request = group->capture([&] { call(); });
-  request.async = async;
-  const py::capsule held(new BoundCall{{group, std::move(request), tensors}, owner, blocks},
-                         [](void* pointer) { delete static_cast<BoundCall*>(pointer); });
-  return py::reinterpret_steal<py::object>(PyCFunction_New(&method, held.ptr()));
 }
 
 }  // namespace pgx

@@ -1,5 +1,6 @@
 #include "core/bindings.h"
 
+#include "core/prepared_bindings.h"
 #include "mpi/process_group.h"
 #include "mpi/runtime.h"
 #include "shm/kernels.h"

@@ -9,6 +9,8 @@
 
 namespace pgx::mpi {
 
+struct Engine;
+
 class ProcessGroupMPIX : public Backend {
  public:
   static constexpr const char* kName = "pgx_mpi";
@@ -51,7 +53,6 @@ class ProcessGroupMPIX : public Backend {
   bool failed() const;
 
  private:
-  struct Engine;
   class CollectiveJob;
   class TensorMessage;
 

@@ -1,5 +1,6 @@
 #include "core/bindings.h"
 
+#include "core/prepared_bindings.h"
 #include "nccl/allocator.h"
 #include "nccl/process_group.h"
 

@@ -13,8 +13,9 @@ import torch.distributed as dist
 import torch_pgx
 from tests import jobs
 from tests.commands import PYTHON, RUN, run
-from tests.faults.helpers import FORKED
+from tests.faults.helpers import NCCL
 from torch_pgx import _host
+from torch_pgx._history import reading
 from torch_pgx._launch.mpirun import mpirun
 
 pytestmark = pytest.mark.skipif(not torch_pgx.is_mpi_available(), reason="built without MPI")
@@ -92,7 +93,7 @@ def test_without_shared_memory_or_mpi_all_ranks_say_what_to_change(device, rank)
     resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
-@pytest.mark.ranks(*FORKED[1:2], *jobs.mpi(3))
+@pytest.mark.ranks(*NCCL, *jobs.mpi(3))
 @pytest.mark.parametrize("culprit", [0, 1])
 def test_a_ring_that_cannot_be_shared_stays_private(device, job, rank, culprit, tmp_path):
     refusal = mock.Mock(side_effect=PermissionError)
@@ -102,12 +103,8 @@ def test_a_ring_that_cannot_be_shared_stays_private(device, job, rank, culprit, 
             patch.setattr(_host, "open_memory", refusal)
         group = jobs.new_group(job)
     dist.barrier(group)
-    files = [path.name for path in torch_pgx.write_history(tmp_path / str(rank)).iterdir()]
-    own = [
-        name
-        for name in files
-        if f'"group": "{group.group_name}"' in (tmp_path / str(rank) / name).read_text()
-    ]
+    files = reading.files_in(torch_pgx.write_history(tmp_path / str(rank)))
+    (own,) = (each.rings for each in reading.read(files) if each.name == group.group_name)
     assert len(own) == (2 if culprit == 1 != rank else 1)
 
 

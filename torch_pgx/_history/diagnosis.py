@@ -31,15 +31,15 @@ def diagnose(groups: list[Group]) -> Verdict | None:
         rings = [each for each in group.rings.items() if each[1].failed]
         return [latest[rank] > ring.calls[-1].time_ns for rank, ring in rings]
 
-    current = [group for group in groups if not (failures(group) and all(failures(group)))]
-    # A round-robin group's entry comes just before its child's, and so never looks current.
-    current += [
-        group
-        for group in groups
-        if group not in current
-        and any(c.name.startswith(f"{group.name}.") for c in current if failures(c))
-    ]
-    return (any(map(failures, current)) and _diagnose(current)) or _diagnose(groups)
+    fresh = [group.name for group in groups if not all(failures(group))]
+
+    def is_over(group: Group) -> bool:
+        # A round-robin group's entry comes just before its child's, and so never looks fresh.
+        related = any(group.name in (name, name.rpartition(".")[0]) for name in fresh)
+        return bool(failures(group)) and not related
+
+    verdict = _diagnose([group for group in groups if not is_over(group)]) if fresh else None
+    return verdict or _diagnose(groups)
 
 
 def _latest_times(groups: list[Group]) -> dict[int, int]:

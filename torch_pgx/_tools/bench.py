@@ -1,7 +1,6 @@
 """bench: times backends side by side, on the hosts of a real job."""
 
 import argparse
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -13,7 +12,7 @@ from torch_pgx._collectives import bus_factor, collective
 from torch_pgx._prepared import prepare
 from torch_pgx._progress import Progress
 from torch_pgx._tools import words
-from torch_pgx._tools.ranks import become_rank
+from torch_pgx._tools.ranks import become_rank, seconds_of
 
 # Short, so that a change in the machine's speed hits the backends of a round alike.
 _TURN_SECONDS = 0.02
@@ -62,10 +61,12 @@ def _measure(
         calls = {name: prepare(c.func, *c.args, **c.keywords) for name, c in usual.items()}
     wrong = [not _is_right(kind, call, whole, spare) for call in calls.values()]
     whole.zero_(), spare.zero_()
-    probes = _on_slowest([_seconds(call, 2, whole.device) for call in calls.values()], whole.device)
+    probes = _on_slowest(
+        [seconds_of(call, 2, whole.device) for call in calls.values()], whole.device
+    )
     repeats = [max(1, int(_TURN_SECONDS / probe)) for probe in probes]
     rounds = [
-        [_seconds(call, n, whole.device) for call, n in zip(calls.values(), repeats, strict=True)]
+        [seconds_of(call, n, whole.device) for call, n in zip(calls.values(), repeats, strict=True)]
         for _ in range(arguments.rounds)
     ]
     medians = torch.tensor(_on_slowest(rounds, whole.device)).median(0).values.tolist()
@@ -98,17 +99,6 @@ def _is_right(
         return bool((result.view(size, -1) == result.new_tensor(values)[:, None]).all())
     expected = values[0] if kind == "broadcast" else sum(values)
     return bool((result == expected).all()) or (kind == "reduce" and rank != 0)
-
-
-def _seconds(call: Callable[[], object], repeats: int, device: torch.device) -> float:
-    settle = (lambda: None) if device.type == "cpu" else torch.accelerator.synchronize
-    dist.barrier()
-    settle()
-    start = time.perf_counter()
-    for _ in range(repeats):
-        call()
-    settle()
-    return (time.perf_counter() - start) / repeats
 
 
 def _on_slowest(values: list[Any], device: torch.device) -> list[Any]:

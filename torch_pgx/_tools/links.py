@@ -3,7 +3,6 @@
 import argparse
 import os
 import statistics
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -15,7 +14,7 @@ from torch_pgx._collectives import collective
 from torch_pgx._documents import require_writable
 from torch_pgx._progress import Progress
 from torch_pgx._tools import link_model, words
-from torch_pgx._tools.ranks import become_rank
+from torch_pgx._tools.ranks import become_rank, seconds_of
 
 _ROUNDS = 9
 # Training leaves the caches cold, which makes a small call several times as slow.
@@ -64,7 +63,7 @@ def _measure(
             for column, count in enumerate(counts):
                 call = _call(kind, whole[:count], spare, group)
                 cache.add_(1)
-                times[turn, row, column] = _seconds(call, device)
+                times[turn, row, column] = seconds_of(call, 1, device)
                 if progress:
                     progress.show(partial("round {} of {}".format, turn + 1, _ROUNDS))
     dist.all_reduce(times := times.to(device), dist.ReduceOp.MAX)
@@ -95,13 +94,3 @@ def _call(
     if group.rank() % 2:
         return partial(dist.recv, whole, group_src=peer, group=group)
     return partial(dist.send, whole, group_dst=peer, group=group)
-
-
-def _seconds(call: Callable[[], object], device: torch.device) -> float:
-    settle = (lambda: None) if device.type == "cpu" else torch.accelerator.synchronize
-    dist.barrier()
-    settle()
-    start = time.perf_counter()
-    call()
-    settle()
-    return time.perf_counter() - start

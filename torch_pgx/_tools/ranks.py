@@ -1,7 +1,9 @@
-"""The start of a tool that runs on every rank of a real job."""
+"""What the tools share that run on every rank of a real job."""
 
 import argparse
 import os
+import time
+from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
@@ -30,3 +32,15 @@ def become_rank(arguments: argparse.Namespace, backends: list[str], least: int) 
     index = int(os.environ["LOCAL_RANK"]) % torch.accelerator.device_count()
     torch.accelerator.set_device_index(index)
     return torch.device(arguments.device, index)
+
+
+def seconds_of(call: Callable[[], object], repeats: int, device: torch.device) -> float:
+    """For one call on this rank, from a barrier."""
+    settle = (lambda: None) if device.type == "cpu" else torch.accelerator.synchronize
+    dist.barrier()
+    settle()
+    start = time.perf_counter()
+    for _ in range(repeats):
+        call()
+    settle()
+    return (time.perf_counter() - start) / repeats

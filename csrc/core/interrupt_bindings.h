@@ -1,0 +1,46 @@
+// Tells core/interrupt.h how to ask Python about Ctrl-C.
+#pragma once
+
+#include <torch/csrc/utils/pybind.h>
+#include <unistd.h>
+
+#include <csignal>
+
+#include "core/interrupt.h"
+
+namespace pgx {
+
+// Needs the GIL. It runs no bytecode, which would call the handlers of pending signals.
+inline bool hasDefaultInterruptHandler() {
+  static const py::handle signals = py::module_::import("_signal").release();
+  return signals.attr("getsignal")(SIGINT).is(signals.attr("default_int_handler"));
+}
+
+// Returns whether this is the main thread and has had Ctrl-C. If so, it calls `then`.
+template <typename Then>
+bool takeInterrupt(Then then) {
+  if (gettid() != getpid() || !Py_IsInitialized()) {
+    return false;
+  }
+  const py::gil_scoped_acquire gil;
+  return hasDefaultInterruptHandler() && PyOS_InterruptOccurred() && (then(), true);
+}
+
+inline void bindInterpreter() {
+  hasDefaultInterruptHandler();  // imports the module while that is safe
+  interpreter.ifHandlerIsDefault = [](void (*then)()) {
+    const py::gil_scoped_acquire gil;
+    if (hasDefaultInterruptHandler()) {
+      then();
+    }
+  };
+  interpreter.isInterrupted = [] { return takeInterrupt(PyErr_SetInterrupt); };
+  interpreter.raiseIfInterrupted = [] {
+    takeInterrupt([] {
+      PyErr_SetNone(PyExc_KeyboardInterrupt);
+      throw py::error_already_set();
+    });
+  };
+}
+
+}  // namespace pgx

@@ -1,0 +1,34 @@
+#pragma once
+
+#include "core/history.h"
+#include "core/operation.h"
+#include "mpi/stream_position.h"
+#include "shm/segment.h"
+
+namespace pgx::mpi {
+
+// Runs a group's collectives, and has what else its tasks need. They may outlive the group.
+struct Engine {
+  // Returns the error, if any. Only the holder of the queue may call it.
+  std::exception_ptr run(const Request& request, Waiter waiter, StreamPosition* position = nullptr);
+  void run(const Operation& operation, Timeout timeout, Waiter waiter);
+  // An all-gather that is the same on all ranks, whatever they called.
+  void compare(const Collective& collective);
+  // In a long wait of the running collective.
+  void lookOut(Clock::duration waited);
+  std::exception_ptr explain(const Request& request, const std::string& cause) const;
+
+  const int rank;
+  const int size;
+  const std::string group;
+  const bool usesMpi;
+  const bool comparesCalls;
+  const std::shared_ptr<History> history;
+  std::shared_ptr<shm::Segment> segment;
+  const Request* current = nullptr;
+  const std::shared_ptr<Health> health = std::make_shared<Health>();
+  std::unique_ptr<Collectives> collectives = nullptr;
+  CopyStreams copyStreams{};
+};
+
+}  // namespace pgx::mpi
