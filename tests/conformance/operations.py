@@ -211,6 +211,14 @@ def gather_uneven(c):
     _gather(c, c.uneven)
 
 
+if hasattr(dist, "gather_single"):  # from torch 2.14
+
+    @operation
+    def gather_single(c):
+        output = c.output(joined(map(c.values, c.ranks))) if c.rank == c.root else None
+        c.track(dist.gather_single(c.input(c.values(c.rank)), output, c.global_root, **c.how))
+
+
 def _scatter(c, values):
     inputs = [c.input(values(r)) for r in c.ranks] if c.rank == c.root else None
     c.track(dist.scatter(c.output(values(c.rank)), inputs, c.global_root, **c.how))

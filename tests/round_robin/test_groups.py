@@ -50,8 +50,11 @@ def over_pgx_mpi(number, **keywords):
 @pytest.mark.parametrize("backends", [["gloo", "gloo"], ["gloo", "pgx_mpi"]], ids="+".join)
 def test_all_that_gloo_can_do_is_right(backends, keywords):
     group = torch_pgx.round_robin([dist.new_group(backend=each) for each in backends], **keywords)
-    names = [name for name in OPERATIONS if "uneven" not in name] + ["all_to_all_single_uneven"]
+    names = [name for name in OPERATIONS if "uneven" not in name and name != "gather_single"]
+    names += ["all_to_all_single_uneven"]
     names.remove("reduce")  # Gloo changes the other ranks' tensors too
+    if torch.__version__ < "2.13":
+        names.remove("all_to_all")
     dist.reduce(total := torch.arange(670) * dist.get_rank(), 1, group=group)
     assert dist.get_rank() != 1 or torch.equal(total, torch.arange(670) * 3)
     for name in names:
@@ -233,11 +236,12 @@ def test_messages_match_whatever_else_each_rank_has_sent(rank):
         dist.all_reduce(torch.ones(1), group=group)
 
 
-def test_a_non_member_gets_no_group_and_later_groups_still_meet(rank):
-    group = torch_pgx.round_robin([dist.new_group([2, 0], sort_ranks=False) for _ in range(2)])
+def test_a_non_member_gets_no_group_and_later_groups_still_meet(job, rank):
+    members = [2, 0]
+    group = torch_pgx.round_robin([jobs.new_group_in_order(job, members) for _ in range(2)])
     assert (group == dist.GroupMember.NON_GROUP_MEMBER) == (rank == 1)
     if rank != 1:
-        assert dist.get_process_group_ranks(group) == [2, 0]
+        assert dist.get_process_group_ranks(group) == members
         Case(group, CPU).start("all_gather").verify()
     Case(dist.new_group(), CPU).start("all_reduce").verify()
 

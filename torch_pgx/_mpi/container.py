@@ -24,7 +24,7 @@ def adapt_mpi() -> None:
         settings["OMPI_MCA_btl_vader_single_copy_mechanism"] = "none"
         settings["MPIR_CVAR_CH4_CMA_ENABLE"] = "0"
     ranks = int(
-        os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE") or os.environ.get("MPI_LOCALNRANKS", 0)
+        os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE") or os.environ.get("MPI_LOCALNRANKS", "0")
     )
     if os.path.isdir("/dev/shm") and shutil.disk_usage("/dev/shm").free < ranks * _BYTES_A_RANK:
         settings["OMPI_MCA_btl_vader_backing_directory"] = tempfile.gettempdir()
