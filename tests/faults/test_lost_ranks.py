@@ -1,10 +1,12 @@
 """A rank is killed, stopped or late, or its link is cut. No test needs the default timeout."""
 
+import contextlib
 import gc
 import os
 import signal
 import subprocess
 import time
+from datetime import timedelta
 from unittest import mock
 
 import pytest
@@ -174,22 +176,45 @@ def test_a_late_rank_of_another_host_is_named_by_nccl(device, job, rank):
     meet(device)
 
 
-@pytest.mark.ranks(jobs.HOSTS[2])
-def test_a_cut_link_gives_a_timeout(device, job, rank):
-    group, queue = connected(job, device, seconds=1.5), ["dev", network.RAILS[0], "root"]
-    time.sleep(0.2)  # for the last messages of that
-    if rank == 2:
+@contextlib.contextmanager
+def cut(rail, here):
+    """This host's packets are dropped without a word."""
+    queue = ["dev", rail, "root"]
+    time.sleep(0.2)  # for the last messages before it
+    if here:
         subprocess.run(["tc", "qdisc", "add", *queue, "pfifo", "limit", "0"], check=True)
     time.sleep(0.2)
     try:
-        words = "timed out after 1500 ms" + r"(?s:.*)collective 2: rank 2\." * (rank != 2)
-        with pytest.raises(dist.DistBackendError, match=words):
-            all_reduce(group, device, 2**18)
+        yield
     finally:
-        if rank == 2:
+        if here:
             subprocess.run(["tc", "qdisc", "delete", *queue], check=True)
+
+
+@pytest.mark.ranks(jobs.HOSTS[2])
+def test_a_cut_link_gives_a_timeout(device, job, rank):
+    group = connected(job, device, seconds=1.5)
+    words = "timed out after 1500 ms" + r"(?s:.*)collective 2: rank 2\." * (rank != 2)
+    with cut(network.RAILS[0], rank == 2), pytest.raises(dist.DistBackendError, match=words):
+        all_reduce(group, device, 2**18)
     check_refusal(group, device)
     dist.barrier()
+
+
+@pytest.mark.ranks(jobs.HOSTS[2])
+def test_a_cut_rail_of_a_round_robin_group_is_named(device, rank):
+    kind = torch_pgx.ProcessGroupRoundRobin
+    rails = [kind.Child("gloo", interface=name) for name in network.RAILS]
+    options = kind.Options(rails, policy="stripes")
+    group = dist.new_group(backend="pgx_round_robin", pg_options=options)
+    all_reduce(group, device, 2**18)
+    dist.barrier()
+    jobs.backend_of(group)._set_default_timeout(timedelta(seconds=1.5))
+    with cut(network.RAILS[1], rank == 2):
+        with pytest.raises(dist.DistBackendError, match="child 1: "):
+            all_reduce(group, device, 2**18)
+        dist.barrier()
+    check_refusal(group, device)
 
 
 @pytest.mark.ranks(*OVER_MPI[:2])
