@@ -15,20 +15,29 @@ from torch_pgx._tools.soak_operations import Operations, WrongValue
 from torch_pgx.testing import Job
 
 
+def soak(words, env=None):
+    status, output = run(
+        PYTHON, "-m", "torch_pgx", "soak", "--json", "-n", 3, *words.split(), env=env
+    )
+    assert '"verdict"' in output, output
+    return status, json.JSONDecoder().raw_decode(output[output.index("{") :])[0]
+
+
 @pytest.mark.parametrize(
-    "words",
-    [
-        "--operations 6000",
-        pytest.param("--operations 6000 --backend pgx_round_robin", marks=pytest.mark.slow),
-        pytest.param("--operations 3000 --backend pgx_nccl --device sim", marks=pytest.mark.slow),
-    ],
+    "backend", ["pgx_mpi", pytest.param("pgx_round_robin", marks=pytest.mark.slow)]
 )
-def test_a_short_soak_is_clean(words):
-    command = [PYTHON, "-m", "torch_pgx", "soak", "--json", "-n", 3, *words.split()]
-    status, output = run(*command, env=doubles.ENVIRONMENT if "sim" in words else {})
-    assert status == 0, output
-    report = json.loads(output[output.index("{") :])
-    assert (report["verdict"], report["operations"]) == ("clean", int(words.split()[1]))
+def test_a_short_soak_is_clean(backend):
+    status, report = soak(f"--operations 6000 --backend {backend}")
+    assert (status, report["verdict"], report.get("operations")) == (0, "clean", 6000), report
+
+
+@pytest.mark.slow
+def test_on_the_doubles_a_soak_has_no_wrong_value_and_sees_their_growth():
+    """They start a thread for each new stream, and cache a block for each size."""
+    words = "--operations 3000 --backend pgx_nccl --device sim"
+    status, report = soak(words, doubles.ENVIRONMENT)
+    assert (status, report["verdict"], report.get("operations")) == (1, "leak", 3000), report
+    assert report["growth"]["descriptors"] == 0
 
 
 @pytest.mark.ranks(Job(1, None))
