@@ -67,6 +67,10 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   c10::Stream getDefaultStream(c10::Device device) const override { return wrap(device, 0); }
   c10::Stream getStreamFromGlobalPool(c10::Device device, bool high) const override {
     static std::atomic<unsigned> next[2];
+    // All at once, so that going round the pool does not look like a leak of threads.
+    for (int index = 0; index < kPoolStreams; ++index) {
+      unwrap(wrap(device, 1 + high * kPoolStreams + index)).start();
+    }
     return wrap(device, 1 + high * kPoolStreams + next[high]++ % kPoolStreams);
   }
   c10::Stream getNewStream(c10::Device device, int priority) const override {
@@ -202,6 +206,14 @@ void sim_use_pool(int pool, Memory::Allocate* allocate) {
 
 void sim_empty_pool(int pool, Memory::Free* free) {
   Memory::instance().emptyPool(pool, free);
+}
+
+void sim_empty_cache() {
+  Memory::instance().emptyCache();
+}
+
+size_t sim_allocated_bytes() {
+  return Memory::instance().allocatedBytes();
 }
 
 // Writes the address and the size of each, and returns how many numbers that is.

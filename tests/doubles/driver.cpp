@@ -90,6 +90,10 @@ std::shared_ptr<Graph> Stream::graph() const {
   return graph_;
 }
 
+void Stream::start() {
+  std::call_once(started_, [this] { std::thread([this] { serve(); }).detach(); });
+}
+
 void Stream::launch(Kernel kernel) {
   if (const auto capture = graph()) {
     const std::lock_guard lock(captureMutex);
@@ -98,11 +102,10 @@ void Stream::launch(Kernel kernel) {
     track.covered[track_] = track.steps.size();
     return;
   }
+  start();
   const std::lock_guard lock(mutex_);
   queue_.push_back(std::move(kernel));
-  if (launched_++ == 0) {
-    std::thread([this] { serve(); }).detach();
-  }
+  ++launched_;
   changed_.notify_all();
 }
 

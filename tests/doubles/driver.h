@@ -36,6 +36,7 @@ class Stream {
   static Stream& numbered(int device, int number);
   static Stream& of(void* handle, int device);
 
+  void start();
   void launch(Kernel kernel);
   Mark mark();
   void follow(const Mark& mark);
@@ -51,6 +52,7 @@ class Stream {
   friend Mark;
   void serve();
 
+  std::once_flag started_;
   std::mutex mutex_;
   std::condition_variable changed_;
   std::deque<Kernel> queue_;

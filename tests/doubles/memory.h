@@ -5,6 +5,7 @@
 #include <c10/core/Allocator.h>
 #include <c10/core/Stream.h>
 
+#include <atomic>
 #include <map>
 #include <set>
 
@@ -58,6 +59,7 @@ class Memory final : public c10::Allocator {
       segments_[key.pool][data] = key.bytes;
     }
     block->uses.clear();
+    allocatedBytes_ += key.bytes;
     return {block->data, block, &release, device};
   }
 
@@ -87,6 +89,24 @@ class Memory final : public c10::Allocator {
     }
   }
 
+  // Every stream must be idle.
+  void emptyCache() {
+    const std::lock_guard lock(mutex_);
+    std::erase_if(spare_, [this](const auto& entry) {
+      if (entry.first.pool != 0 || !entry.first.graph.expired()) {
+        return false;
+      }
+      for (Block* block : entry.second) {
+        segments_[0].erase(block->data);
+        std::free(block->data);
+        delete block;
+      }
+      return true;
+    });
+  }
+
+  size_t allocatedBytes() const { return allocatedBytes_; }
+
  private:
   struct Key {
     Stream* stream;
@@ -111,6 +131,7 @@ class Memory final : public c10::Allocator {
     auto* block = static_cast<Block*>(context);
     Memory& self = instance();
     const std::lock_guard lock(self.mutex_);
+    self.allocatedBytes_ -= block->key.bytes;
     const auto users = std::exchange(block->users, {});
     if (std::ranges::any_of(users, [](Stream* user) { return user->graph() != nullptr; })) {
       return;  // in use for as long as that graph is
@@ -121,6 +142,7 @@ class Memory final : public c10::Allocator {
     self.spare_[block->key].push_back(block);
   }
 
+  std::atomic<size_t> allocatedBytes_ = 0;
   std::mutex mutex_;
   std::map<Key, std::vector<Block*>> spare_;
   std::map<int, std::map<void*, size_t>> segments_;

@@ -15,6 +15,7 @@ def attach(library):
     global _native
     _native = library
     library.sim_end_capture.restype = ctypes.c_void_p
+    library.sim_allocated_bytes.restype = ctypes.c_size_t
 
 
 def is_available():
@@ -73,6 +74,15 @@ def stream(chosen):
         yield
     finally:
         torch.accelerator.set_stream(previous)
+
+
+def empty_cache():
+    synchronize()
+    _native.sim_empty_cache()
+
+
+def memory_allocated():
+    return _native.sim_allocated_bytes()
 
 
 def _sleep(cycles):

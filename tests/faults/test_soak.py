@@ -32,12 +32,10 @@ def test_a_short_soak_is_clean(backend):
 
 
 @pytest.mark.slow
-def test_on_the_doubles_a_soak_has_no_wrong_value_and_sees_their_growth():
-    """They start a thread for each new stream, and cache a block for each size."""
+def test_a_short_soak_on_the_doubles_is_clean():
     words = "--operations 3000 --backend pgx_nccl --device sim"
     status, report = soak(words, doubles.ENVIRONMENT)
-    assert (status, report["verdict"], report.get("operations")) == (1, "leak", 3000), report
-    assert report["growth"]["descriptors"] == 0
+    assert (status, report["verdict"], report.get("operations")) == (0, "clean", 3000), report
 
 
 @pytest.mark.ranks(Job(1, None))

@@ -1,6 +1,7 @@
 """soak: random operations from several threads, to show wrong values and leaks."""
 
 import argparse
+import ctypes
 import gc
 import os
 import random
@@ -10,7 +11,7 @@ from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -22,12 +23,23 @@ from torch_pgx._tools.soak_operations import Operations, Started, WrongValue
 
 _PHASES = 10
 _WARM_PHASES = 2  # in which threads start and allocators grow
-_MEMORY_SLACK = 2**24  # 17 bytes for each of a million operations
+_M_TRIM_THRESHOLD = -1  # from malloc.h
 
 Groups = list[tuple[dist.ProcessGroup, list[int]]]
+Outcome = tuple[dict[str, Any], str, int]
 
 
-def run(arguments: argparse.Namespace) -> tuple[dict[str, Any], str, int] | None:
+class _Census(NamedTuple):
+    memory: int
+    device_memory: int
+    threads: int
+    descriptors: int
+
+
+_SLACK = _Census(2**24, 2**20, 0, 0)  # 17 bytes and 1 for each of a million operations
+
+
+def run(arguments: argparse.Namespace) -> Outcome | None:
     device = become_rank(arguments, [arguments.backend], least=2)
     options = arguments.children if arguments.backend == "pgx_round_robin" else None
     timeout = timedelta(seconds=arguments.timeout)
@@ -51,26 +63,33 @@ def run(arguments: argparse.Namespace) -> tuple[dict[str, Any], str, int] | None
                     return _failure(error, arguments.seed)
             for group, _ in (each for own in groups for each in own):
                 dist.destroy_process_group(group)
-            censuses.append(_census())
+            censuses.append(_census(device))
             if speaks:
                 progress.show(partial("{}%".format, 100 * (phase + 1) // _PHASES))
     progress.close()
-    before, after = censuses[_WARM_PHASES - 1], censuses[-1]
-    growth = torch.tensor([after[name] - before[name] for name in after], device=device)
+    seconds = time.monotonic() - start
+    counts = torch.tensor(censuses, device=device)
+    growth = counts[_WARM_PHASES:] - counts[_WARM_PHASES - 1]
     dist.all_reduce(growth, dist.ReduceOp.MAX)
     dist.destroy_process_group()
-    grown = dict(zip(after, growth.tolist(), strict=True))
-    flat = grown["memory"] <= _MEMORY_SLACK and grown["threads"] <= 0 and grown["descriptors"] <= 0
-    seconds = time.monotonic() - start
-    report: dict[str, Any] = {"verdict": "clean" if flat else "leak", "operations": sum(parts)}
-    report |= {"threads": threads, "seconds": seconds, "growth": grown}
+    course = [_Census(*row) for row in growth.tolist()]
+    return _verdict(course, sum(parts), threads, seconds) if speaks else None
+
+
+def _verdict(course: list[_Census], operations: int, threads: int, seconds: float) -> Outcome:
+    grown = course[-1]
+    flat = all(each <= slack for each, slack in zip(grown, _SLACK, strict=True))
+    report: dict[str, Any] = {"verdict": "clean" if flat else "leak", "operations": operations}
+    report |= {"threads": threads, "seconds": seconds, "growth": grown._asdict()}
+    report["growth_by_phase"] = [each._asdict() for each in course]
+    on_device = f", {grown.device_memory:,} B on its device" if grown.device_memory else ""
     text = (
-        f"{'Clean' if flat else 'A leak'}: {words.count(sum(parts), 'operation')} in {seconds:.0f} "
+        f"{'Clean' if flat else 'A leak'}: {words.count(operations, 'operation')} in {seconds:.0f} "
         f"s, with no wrong value. The most that a rank gained after the first fifth: "
-        f"{grown['memory'] // 1024:,} KiB, {grown['threads']} threads, {grown['descriptors']} "
+        f"{grown.memory // 1024:,} KiB{on_device}, {grown.threads} threads, {grown.descriptors} "
         "descriptors."
     )
-    return (report, text, int(not flat)) if speaks else None
+    return report, text, int(not flat)
 
 
 def _make_groups(seed: str, timeout: timedelta) -> Groups:
@@ -98,19 +117,31 @@ def _drive(operations: Operations, seed: str, groups: Groups, count: int) -> Non
         each.verify()
 
 
-def _census() -> dict[str, int]:
+def _census(device: torch.device) -> _Census:
+    """What is in use. Allocators first give back what they merely keep."""
     gc.collect()
+    on_device = 0
+    if device.type != "cpu":
+        module = torch.get_device_module(device)
+        module.empty_cache()
+        on_device = module.memory_allocated()
     time.sleep(0.05)  # a thread that has been joined can stay in /proc for a moment
+    _trim_heaps()
     status = Path("/proc/self/status").read_text()
     fields = {name: int(value) for name, value in re.findall(r"^(\w+):\s+(\d+)", status, re.M)}
-    return {
-        "memory": 1024 * (fields["RssAnon"] + fields["RssShmem"]),
-        "threads": fields["Threads"],
-        "descriptors": len(os.listdir("/proc/self/fd")),
-    }
+    memory = 1024 * (fields["RssAnon"] + fields["RssShmem"])
+    return _Census(memory, on_device, fields["Threads"], len(os.listdir("/proc/self/fd")))
 
 
-def _failure(error: BaseException, seed: int) -> tuple[dict[str, Any], str, int]:
+def _trim_heaps() -> None:
+    """glibc trims other threads' heaps only as they free, and by default ever more rarely."""
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "malloc_trim"):
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**17)
+        libc.malloc_trim(0)
+
+
+def _failure(error: BaseException, seed: int) -> Outcome:
     verdict = "wrong" if isinstance(error, WrongValue) else "error"
     text = f"Rank {os.environ['RANK']}, with --seed {seed}: {error}"
     return {"verdict": verdict, "problem": text}, text, 1
