@@ -5,9 +5,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from torch_pgx._findings import Finding, finding, spell_ranks
-from torch_pgx._history.reading import ANY, Call, Group
+from torch_pgx._history.reading import Call, Group
+from torch_pgx._watch.operations import ANY
 
 Verdict = tuple[Finding, list[int]]  # with the ranks at fault
+
+# Kinds whose sizes may differ between ranks.
+_UNEVEN = ("all_to_all", "gather", "scatter")
 
 
 @dataclass(frozen=True)
@@ -88,16 +92,15 @@ def _mismatches(group: Group) -> Iterator[tuple[bool, Verdict]]:
 
 def _common_part(call: Call) -> object:
     size = call.input_bytes if call.kind == "reduce_scatter" else call.output_bytes
-    size *= call.kind not in ("all_to_all", "gather", "scatter")
+    if call.kind in _UNEVEN:
+        size = 0
     return call.kind, call.dtype, call.reduction, call.root, call.operations, size
 
 
 def _balanced(group: Group, calls: dict[int, Call]) -> bool:
     """Whether as much is sent as is expected, where no one rank knows all sizes."""
     return len(calls) < len(group.members) or not sum(
-        call.input_bytes - call.output_bytes
-        for call in calls.values()
-        if call.kind in ("all_to_all", "gather", "scatter")
+        call.input_bytes - call.output_bytes for call in calls.values() if call.kind in _UNEVEN
     )
 
 

@@ -8,8 +8,7 @@ from typing import Any
 
 from torch_pgx._arguments import UsageError
 from torch_pgx._history.keeping import FORMAT
-
-ANY = -1  # as the source of a receive
+from torch_pgx._watch.operations import ANY, spell_root
 
 
 @dataclass(frozen=True)
@@ -58,8 +57,7 @@ class Group:
         elif call.dtype:
             text += f", {call.input_bytes + call.output_bytes:,} bytes"
         if call.root is not None:
-            text += ", from " if call.kind in ("broadcast", "scatter", "recv") else ", to "
-            text += "any rank" if call.root == ANY else f"rank {self.members[call.root]}"
+            text += f", {spell_root(call.kind, call.root, lambda rank: self.members[rank])}"
         text += f", tag {call.tag}" * bool(call.tag)
         return text + f", {call.operations} operations" * (call.operations > 1)
 

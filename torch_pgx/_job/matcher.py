@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from torch_pgx._alone.groups import Made
 from torch_pgx._job.events import Answer, Ended, Posted, Waited
 from torch_pgx._job.steering import is_integral
-from torch_pgx._watch.operations import ANY, MESSAGES, part
+from torch_pgx._watch.operations import ANY, FROM_ROOT, MESSAGES, part
 
 
 @dataclass(eq=False)
@@ -208,9 +208,8 @@ class Matcher:
         peer, posted = entry.peer, entry.posted
         if peer in self._stopped or peer in self.sample or peer == ANY:
             return peer not in self._stopped
-        rooted = posted.call.kind in ("broadcast", "scatter", "recv")
         steers = posted.payload is not None and is_integral(posted.call.dtype)
-        return rooted and steers and self._summon(peer)
+        return posted.call.kind in FROM_ROOT and steers and self._summon(peer)
 
     def _try_slot(self, group: Group, sequence: int) -> None:
         slot = group.slots[sequence]

@@ -10,7 +10,7 @@ from torch import Tensor
 
 ANY = -1  # as the source of a receive
 MESSAGES = ("send", "recv")
-IN_PLACE = ("all_reduce", "broadcast", "reduce")
+FROM_ROOT = ("broadcast", "scatter", "recv")
 # Kinds whose input, or output, has a part for each rank.
 SCATTERING = ("scatter", "reduce_scatter", "all_to_all")
 GATHERING = ("gather", "all_gather", "all_to_all")
@@ -50,9 +50,13 @@ class Call(NamedTuple):
         if self.reduction:
             text += f" {self.reduction}"
         if self.root is not None:
-            text += " from " if self.kind in ("broadcast", "scatter", "recv") else " to "
-            text += "any rank" if self.root == ANY else f"rank {global_rank(self.root)}"
+            text += f" {spell_root(self.kind, self.root, global_rank)}"
         return f"{text} with tag {self.tag}" if self.tag else text
+
+
+def spell_root(kind: str, root: int, global_rank: Callable[[int], int]) -> str:
+    direction = "from" if kind in FROM_ROOT else "to"
+    return f"{direction} any rank" if root == ANY else f"{direction} rank {global_rank(root)}"
 
 
 def _brief(counts: tuple[int, ...]) -> str:
