@@ -188,7 +188,9 @@ class Rank:
         self, operation: Operation, size: int, parts: dict[int, bytes], where: origin.Origin
     ) -> None:
         if where.objects and not parts:
-            place = f"{origin.shorten(where.file)}:{where.line}"
-            why = f"{where.objects} at {place} needs an object from a rank that is not running."
-            self._end(Ended("lost", f"{why} Add that rank to those that run."))
+            why = (
+                f"{where.objects} at {where.spell()} needs an object from a rank that is not "
+                "running. Add that rank to those that run."
+            )
+            self._end(Ended("lost", why))
         steering.deliver(operation, size, parts)

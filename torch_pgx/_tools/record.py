@@ -123,7 +123,7 @@ class _Recorder:
         with self._lock:
             number, self.calls = self.calls, self.calls + 1
             forms = [each.call for each in operations]
-            place = f"{origin.shorten(where.file)}:{where.line}"
+            place = where.spell()
             self.add({"call": number, "group": key, "forms": forms, "sent": sent, "at": place})
         self._progress.show(self.status)
         call, lock = operations[0].call, threading.RLock()

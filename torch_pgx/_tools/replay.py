@@ -167,7 +167,7 @@ class _Player:
             launch()
             return lambda _: None
         calls = [each.call for each in operations]
-        now = f"{_spell(calls)} at {origin.shorten(where.file)}:{where.line}"
+        now = f"{_spell(calls)} at {where.spell()}"
         sent = [recorded.sent_values(each, where.objects) for each in operations]
         launch()
         if not (queue := self._queues[self._groups.of(group)]):

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 
 from torch_pgx._arguments import byte_count, positive
+from torch_pgx._collectives import KINDS
 from torch_pgx._documents import require_writable
 from torch_pgx._nccl import library
 from torch_pgx._script import relaunch
 
-_OPERATIONS = ["all_reduce", "all_gather", "reduce_scatter", "broadcast", "reduce", "all_to_all"]
 _SIZES = "64K 1M 16M 128M"
 _SWEEP = "max_ctas=4,8,16,32 cga_cluster_size=2,4"
 
@@ -31,10 +31,10 @@ def describe(parser: argparse.ArgumentParser) -> None:
     add(
         "--operations",
         nargs="+",
-        choices=_OPERATIONS,
-        default=_OPERATIONS[:3],
+        choices=KINDS,
+        default=list(KINDS[:3]),
         metavar="NAME",
-        help=f"among {', '.join(_OPERATIONS)} (default: the first three)",
+        help=f"among {', '.join(KINDS)} (default: the first three)",
     )
     add(
         "--sizes",

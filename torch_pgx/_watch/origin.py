@@ -38,6 +38,9 @@ class Origin(NamedTuple):
     objects: str  # the object collective that the call is a part of, if any
     batched: bool
 
+    def spell(self) -> str:
+        return f"{shorten(self.file)}:{self.line}"
+
 
 @functools.cache
 def _distance(file: str) -> int:

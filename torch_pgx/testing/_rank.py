@@ -9,7 +9,6 @@ import importlib.util
 import multiprocessing
 import os
 import pickle
-import random
 import signal
 import socket
 import sys
@@ -25,6 +24,7 @@ import torch
 import torch.distributed as dist
 from _pytest.assertion.rewrite import rewrite_asserts
 
+from torch_pgx._script import seed_everything
 from torch_pgx.testing._job import Job
 from torch_pgx.testing._protocol import Call, Outcome, Setup
 
@@ -149,10 +149,7 @@ def _run(call: Call, setup: Setup, rank: int) -> None:
         "monkeypatch": patches,
     }
     arguments = pickle.loads(call.arguments) | {name: own[name] for name in call.fixtures}
-    random.seed(call.seed)
-    torch.manual_seed(call.seed)
-    if "numpy" in sys.modules:
-        sys.modules["numpy"].random.seed(call.seed)
+    seed_everything(call.seed)
     getattr(owner, call.function)(**arguments)
     patches.undo()
     if job.backend is None and dist.is_initialized():
