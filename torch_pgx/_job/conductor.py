@@ -257,6 +257,17 @@ class _Conductor:
                 "which only some ranks ran. Run whole groups, or all ranks, to be sure."
             )
             outcome.finding = None
+        self._add_problems()
+        outcome.notes = self._notes()
+        outcome.steps = self._steps[job.sample[0] if job.watched is None else job.watched]
+        if job.watched is not None:
+            trace = traces[job.watched]
+            outcome.groups = {name: trace.made[name] for name in trace.groups}
+            outcome.ended = trace.ended
+        return outcome
+
+    def _add_problems(self) -> None:
+        job, traces, outcome = self._job, self._matcher.traces, self._outcome
         complete = all(traces[rank].left in ("finished", "stopped") for rank in job.sample)
         failures: dict[tuple[str, str], list[int]] = {}
         for rank in (*job.sample, *([] if complete else self._helpers)):
@@ -278,13 +289,6 @@ class _Conductor:
                 f"The ranks wait for a message that {spell_ranks(self._helpers)} did not send. "
                 "Add more ranks to those that run."
             )
-        outcome.notes = self._notes()
-        outcome.steps = self._steps[job.sample[0] if job.watched is None else job.watched]
-        if job.watched is not None:
-            trace = traces[job.watched]
-            outcome.groups = {name: trace.made[name] for name in trace.groups}
-            outcome.ended = trace.ended
-        return outcome
 
     def _notes(self) -> list[str]:
         job, notes, failure = self._job, [], "".join(self._outcome.problems)

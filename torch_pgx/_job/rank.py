@@ -151,16 +151,25 @@ class Rank:
         made = self._groups.of(
             group, background and (bool(where.objects) or call.kind == "barrier")
         )
-        number, name = next(self._numbers), made.name
+        number = next(self._numbers)
         in_place = (
             call.kind == "all_gather"
             and tensors[0].untyped_storage() is tensors[-1].untyped_storage()
         )
-        facts = step, memory, in_place, payload, needs_answer
-        self._tell(Posted(number, thread, name, call, where, *facts))
+        posted = Posted(
+            number, thread, made.name, call, where, step, memory, in_place, payload, needs_answer
+        )
+        self._tell(posted)
+        steers = needs_answer and payload is not None
+        return self._settle_of(posted, operation if steers else None, size)
+
+    def _settle_of(self, posted: Posted, operation: Operation | None, size: int) -> tap.Settle:
+        """`operation` is given if the answer's values must be written to its outputs."""
         # The handle may outlive the call, and must hold no tensor that a real one would not.
-        pending = [operation if needs_answer and payload is not None else None]
-        lock, source = threading.Lock(), None
+        pending, lock = [operation], threading.Lock()
+        number, needs_answer = posted.number, posted.needs_answer
+        call, where = posted.call, posted.origin
+        source: int | None = None
 
         def settle(how: str) -> int | None:
             nonlocal source

@@ -21,15 +21,7 @@ _TURN_SECONDS = 0.02
 def run(arguments: argparse.Namespace) -> tuple[dict[str, Any], str, int] | None:
     backends = list(dict.fromkeys(arguments.backends))
     device = become_rank(arguments, backends, least=1)
-    groups: dict[str, Any] = {}
-    for name in backends:
-        # Under a launcher, pgx_round_robin has no other way to learn of its children.
-        options = arguments.children if name == "pgx_round_robin" else None
-        if groups:
-            groups[name] = dist.new_group(backend=name, pg_options=options)
-        else:
-            dist.init_process_group(name, pg_options=options)
-            groups[name] = dist.group.WORLD
+    groups = _make_groups(backends, arguments.children)
     size, speaks = dist.get_world_size(), dist.get_rank() == 0
     dtype, progress = getattr(torch, arguments.dtype), Progress("bench")
     counts = sorted({-(-each // dtype.itemsize // size) * size for each in arguments.sizes})
@@ -49,6 +41,20 @@ def run(arguments: argparse.Namespace) -> tuple[dict[str, Any], str, int] | None
     )
 
 
+def _make_groups(backends: list[str], children: list[str]) -> dict[str, Any]:
+    """The first is the default group."""
+    groups: dict[str, Any] = {}
+    for name in backends:
+        # Under a launcher, pgx_round_robin has no other way to learn of its children.
+        options = children if name == "pgx_round_robin" else None
+        if groups:
+            groups[name] = dist.new_group(backend=name, pg_options=options)
+        else:
+            dist.init_process_group(name, pg_options=options)
+            groups[name] = dist.group.WORLD
+    return groups
+
+
 def _measure(
     kind: str,
     usual: dict[str, "partial[Any]"],
@@ -60,7 +66,8 @@ def _measure(
     if arguments.prepared:
         calls = {name: prepare(c.func, *c.args, **c.keywords) for name, c in usual.items()}
     wrong = [not _is_right(kind, call, whole, spare) for call in calls.values()]
-    whole.zero_(), spare.zero_()
+    whole.zero_()
+    spare.zero_()
     probes = _on_slowest(
         [seconds_of(call, 2, whole.device) for call in calls.values()], whole.device
     )
@@ -92,7 +99,8 @@ def _is_right(
     rank, size = dist.get_rank(), dist.get_world_size()
     # No more than 64 ranks give a term, so that every sum is exact in every dtype.
     values = [(1 + peer % 3) * (peer % -(-size // 64) == 0) for peer in range(size)]
-    whole.fill_(values[rank]), spare.fill_(values[rank])
+    whole.fill_(values[rank])
+    spare.fill_(values[rank])
     call()
     result = spare[: len(whole) // size] if kind == "reduce_scatter" else whole
     if kind in ("all_gather", "all_to_all"):

@@ -43,11 +43,15 @@ def run(arguments: argparse.Namespace) -> tuple[dict[str, Any], str, int]:
             error = words.paragraphs(f"No plan for a world of {job.world_size}.", *causes, notes)
             return {"error": error}, error, 1 if outcome.finding else 2
         traces.append(_trace_of(job, outcome))
+    return _report(arguments, traces, links)
+
+
+def _report(
+    arguments: argparse.Namespace, traces: list[trace.Trace], links: link_model.LinkModel | None
+) -> tuple[dict[str, Any], str, int]:
     reports = []
     for each in traces:
-        seconds = None
-        if links:
-            seconds = [event.seconds(links) for event in each.events]
+        seconds = [event.seconds(links) for event in each.events] if links else None
         reports.append(plan_report.summarize(each, seconds))
         if arguments.trace:
             trace.write(_for_size(arguments.trace, each.world_size, len(traces)), each, seconds)

@@ -56,7 +56,7 @@ def _cases(arguments: argparse.Namespace, device: torch.device) -> list[tuple[An
     )
     multiply = partial(torch.mm, left, right, out=product)
     one_multiply = seconds(multiply, 3, device)
-    cases: list[tuple[Any, Callable[[], object], int]] = []
+    cases: list[tuple[Any, Step, int]] = []
     for operation in dict.fromkeys(arguments.operations):
         for count in counts:
             call = collective(operation, whole[:count], spare)
@@ -67,6 +67,19 @@ def _cases(arguments: argparse.Namespace, device: torch.device) -> list[tuple[An
                 repeats = math.ceil(_TURN_SECONDS / seconds(step, 3, device))
                 cases.append(((mode, operation, count * _DTYPE.itemsize), step, repeats))
     return cases
+
+
+def _compare(
+    step: Step, repeats: int, fields: dict[str, Any], rounds: int, device: torch.device
+) -> tuple[float, float]:
+    """The median time with these fields, and the median speedup over NCCL's defaults."""
+    times, speedups = [], []
+    for _ in range(rounds):
+        usual = seconds(step, repeats, device)
+        with torch_pgx.nccl_config(**fields):
+            times.append(seconds(step, repeats, device))
+        speedups.append(usual / times[-1])
+    return statistics.median(times), statistics.median(speedups)
 
 
 def run(arguments: argparse.Namespace, candidates: list[dict[str, Any]]) -> None:
@@ -91,13 +104,7 @@ def run(arguments: argparse.Namespace, candidates: list[dict[str, Any]]) -> None
                 print(f"Left out: {error}", file=sys.stderr)
             continue
         for case, step, repeats in cases:
-            times, speedups = [], []
-            for _ in range(arguments.rounds):
-                usual = seconds(step, repeats, device)
-                with torch_pgx.nccl_config(**fields):
-                    times.append(seconds(step, repeats, device))
-                speedups.append(usual / times[-1])
-            medians = statistics.median(times), statistics.median(speedups)
+            medians = _compare(step, repeats, fields, arguments.rounds, device)
             measurements.append(Measurement._make((*case, fields, *medians)))
     machine = {
         "ranks": dist.get_world_size(),
