@@ -55,7 +55,7 @@ def some_of(choices: Sequence[str]) -> Callable[[str], list[str]]:
 
 def rank_ranges(text: str) -> list[range]:
     if text in ("all", "none"):
-        return [range(sys.maxsize)] * (text == "all")
+        return [range(sys.maxsize)] if text == "all" else []
     found = [re.fullmatch(r" *(\d+)(?:-(\d+))? *", word) for word in text.split(",")]
     ranges = [range(int(each[1]), int(each[2] or each[1]) + 1) for each in found if each]
     if len(ranges) < len(found) or not all(ranges):

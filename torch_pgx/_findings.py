@@ -38,7 +38,8 @@ def spell_runs(numbers: Iterable[int]) -> str:
         else:
             runs.append([number])
     words = ["-".join(map(str, run)) for run in runs]
-    words[8:-1] = ["..."] * (len(words) > 9)
+    if len(words) > 9:
+        words[8:-1] = ["..."]
     return ", ".join(words)
 
 

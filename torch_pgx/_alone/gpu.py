@@ -187,7 +187,9 @@ def _choose_kernels_as_cuda_does() -> None:
     def attention(original: Any, *arguments: Any, **keywords: Any) -> Any:
         # With dropout, the CPU would keep the whole matrix of scores.
         keywords.pop("dropout_p", None)
-        return original(*arguments[:4], *[0.0][: len(arguments) > 4], *arguments[5:], **keywords)
+        if len(arguments) > 4:
+            arguments = (*arguments[:4], 0.0, *arguments[5:])
+        return original(*arguments, **keywords)
 
     wrap(torch.nn.functional, "scaled_dot_product_attention", attention)
     optimizer = sys.modules["torch.optim.optimizer"]

@@ -13,6 +13,7 @@ from typing import Any
 
 _LIVE = ("/proc/", "/sys/", "/dev/")
 _MOST_LINKS = 40
+_MARK = "path:"  # a mark is a link to this and the deleted path, and so leads nowhere
 
 
 def _fail(code: int, path: str) -> OSError:
@@ -172,7 +173,8 @@ class Overlay:
             for name in names
         }
         for folder, _, names in os.walk(f"{self._scratch}/gone"):
-            found.update(posix.readlink(os.path.join(folder, name))[5:] for name in names)
+            targets = (posix.readlink(os.path.join(folder, name)) for name in names)
+            found.update(target.removeprefix(_MARK) for target in targets)
         return sorted(found)
 
     def _copy_all(self, path: str) -> str:
@@ -202,7 +204,7 @@ class Overlay:
             folder, name = os.path.split(path)
             os.makedirs(self._marks(folder), exist_ok=True)
             with contextlib.suppress(FileExistsError):
-                posix.symlink(f"path:{path}", f"{self._marks(folder)}/{name}")
+                posix.symlink(_MARK + path, f"{self._marks(folder)}/{name}")
 
     def _marks(self, folder: str) -> str:
         return f"{self._scratch}/gone/{hashlib.sha256(os.fsencode(folder)).hexdigest()}"

@@ -136,5 +136,5 @@ def _require_keys(given: Any, where: str, needed: set[str], optional: set[str]) 
         known = sorted(needed | optional)
         known = difflib.get_close_matches(key, known, 1) or known
         raise ValueError(f'{where} has the unknown key "{key:.40}". Use {" or ".join(known)}.')
-    for key in sorted(needed - given.keys()):
-        raise ValueError(f'{where} lacks "{key}".')
+    if missing := needed - given.keys():
+        raise ValueError(f'{where} lacks "{min(missing)}".')

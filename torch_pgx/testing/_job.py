@@ -42,7 +42,9 @@ class Job:
     def __str__(self) -> str:
         words = [self.name or self.backend or "ranks"]
         words += [word for word in (self.device, self.launcher) if word not in ("cpu", "fork")]
-        return "-".join([*words, *["eager"][: self.eager], f"n{self.world_size}"])
+        if self.eager:
+            words.append("eager")
+        return "-".join([*words, f"n{self.world_size}"])
 
 
 def obstacle(job: Job) -> str | None:
