@@ -4,6 +4,7 @@ import inspect
 import os
 from dataclasses import replace
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -19,6 +20,8 @@ TINY_PART = 256
 # `make test-gpu` sets this. Otherwise the same tests run on the doubles.
 ON_GPU = os.environ.get("PGX_TEST_DEVICE") == "cuda"
 ACCELERATOR = "cuda" if ON_GPU else "sim"
+
+needs_mpi = pytest.mark.skipif(not torch_pgx.is_mpi_available(), reason="built without MPI")
 
 
 def _options(**fields):

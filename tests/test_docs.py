@@ -18,7 +18,7 @@ from torch_pgx._nccl import profile
 from torch_pgx._tools import link_model
 from torch_pgx.testing import Job
 
-pytestmark = pytest.mark.skipif(not torch_pgx.is_mpi_available(), reason="built without MPI")
+pytestmark = jobs.needs_mpi
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

@@ -11,9 +11,8 @@ import pytest
 import torch
 
 import torch_pgx
+from tests import jobs
 from tests.commands import PYTHON, ROOT, RUN, run
-
-needs_mpi = pytest.mark.skipif(not torch_pgx.is_mpi_available(), reason="built without MPI")
 
 IMPORT = """
 import torch
@@ -77,7 +76,7 @@ def check_example(tmp_path, python=PYTHON):
     assert all(ours == pytest.approx(gloo, abs=2e-4) for ours, gloo in losses)
 
 
-@needs_mpi
+@jobs.needs_mpi
 def test_the_example_learns_and_matches_gloo(tmp_path):
     check_example(tmp_path)
 
@@ -106,7 +105,7 @@ def outsider(tmp_path):
 
 
 @pytest.mark.slow
-@needs_mpi
+@jobs.needs_mpi
 @pytest.mark.parametrize("way", ["sdist and wheel", "git"])
 def test_an_installed_copy_trains_the_example(tmp_path, source, outsider, way):
     """pip installs an sdist by building its wheel, so the first way covers both."""
@@ -157,7 +156,7 @@ def test_info_shows_what_was_built_and_found():
         assert re.match(r"2\.\d+\.\d+, /.*libnccl", report["NCCL library"])
 
 
-@needs_mpi
+@jobs.needs_mpi
 def test_bench_times_each_backend_and_notices_wrong_results():
     """pgx_fake takes its peer's data for its own."""
     words = "--json -n 2 --backends pgx_mpi,gloo,pgx_fake --sizes 8,4K --rounds 1 --prepared"

@@ -18,7 +18,7 @@ from torch_pgx import _host
 from torch_pgx._history import reading
 from torch_pgx._launch.mpirun import mpirun
 
-pytestmark = pytest.mark.skipif(not torch_pgx.is_mpi_available(), reason="built without MPI")
+pytestmark = jobs.needs_mpi
 
 # Runs a command under a seccomp filter that refuses process_vm_readv and process_vm_writev.
 FORBID = """

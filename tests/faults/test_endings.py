@@ -6,13 +6,12 @@ from pathlib import Path
 
 import pytest
 
-import torch_pgx
-from tests import doubles
+from tests import doubles, jobs
 from tests.commands import PYTHON, run
 from torch_pgx._launch.mpirun import mpirun
 from torch_pgx._mpi import job
 
-pytestmark = pytest.mark.skipif(not torch_pgx.is_mpi_available(), reason="built without MPI")
+pytestmark = jobs.needs_mpi
 
 SURVIVOR = """
 import os, torch, torch.distributed as dist, torch_pgx

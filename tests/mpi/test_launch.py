@@ -13,7 +13,7 @@ from tests import jobs
 from tests.commands import PYTHON, RUN, TORCHRUN, run
 from torch_pgx._launch.mpirun import mpirun
 
-pytestmark = pytest.mark.skipif(not torch_pgx.is_mpi_available(), reason="built without MPI")
+pytestmark = jobs.needs_mpi
 
 PRELUDE = """
 import json, os, sys, torch, torch.distributed as dist

@@ -7,7 +7,7 @@ import torch.distributed as dist
 import torch_pgx
 from tests import jobs
 
-pytestmark = pytest.mark.skipif(not torch_pgx.is_mpi_available(), reason="built without MPI")
+pytestmark = jobs.needs_mpi
 
 
 def test_options_print_copy_and_pickle():

@@ -18,8 +18,7 @@ Options = torch_pgx.ProcessGroupNCCLX.Options
 Rule = torch_pgx.ProcessGroupNCCLX.Rule
 
 needs_doubles = pytest.mark.skipif(jobs.ON_GPU, reason="only the doubles can show or cause this")
-
-needs_mpi = pytest.mark.skipif(not torch_pgx.is_mpi_available(), reason="built without MPI")
+either_mode = pytest.mark.parametrize("blocking", [1, 0], ids=["blocking", "nonblocking"])
 
 _meetings = itertools.count()
 

@@ -19,11 +19,11 @@ from tests.nccl.helpers import (
     Options,
     Rule,
     be_late,
+    either_mode,
     full,
     gpu,
     meet,
     needs_doubles,
-    needs_mpi,
     only,
     stall,
     store,
@@ -32,7 +32,6 @@ from tests.nccl.helpers import (
 from torch_pgx import _lifecycle
 
 pytestmark = pytest.mark.ranks(*jobs.nccl(4), backend=None)
-either_mode = pytest.mark.parametrize("blocking", [1, 0], ids=["blocking", "nonblocking"])
 
 
 def init(device=None, backend="pgx_nccl", **options):
@@ -164,7 +163,7 @@ def test_a_part_that_is_refused_does_not_hold_up_the_others(device, rank):
     [
         "pgx_nccl",
         "pgx",
-        pytest.param("pgx_mpi", marks=needs_mpi),
+        pytest.param("pgx_mpi", marks=jobs.needs_mpi),
         f"cpu:gloo,{jobs.ACCELERATOR}:pgx_nccl",
     ],
 )

@@ -7,11 +7,11 @@ import torch
 import torch.distributed as dist
 
 from tests import jobs
-from tests.nccl.helpers import Log, Options, needs_mpi, works
+from tests.nccl.helpers import Log, Options, works
 from torch_pgx import _creators, _host, nccl_config
 from torch_pgx._mpi import connect
 
-pytestmark = [needs_mpi, pytest.mark.ranks(*jobs.nccl(2), backend=None)]
+pytestmark = [jobs.needs_mpi, pytest.mark.ranks(*jobs.nccl(2), backend=None)]
 
 GPU = jobs.ACCELERATOR
 

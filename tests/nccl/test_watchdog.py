@@ -11,10 +11,9 @@ import torch.distributed as dist
 
 from tests import jobs
 from tests.conformance.operations import OPERATIONS, Case
-from tests.nccl.helpers import Options, full, gpu, meet, needs_doubles, works
+from tests.nccl.helpers import Options, either_mode, full, gpu, meet, needs_doubles, works
 
 pytestmark = pytest.mark.ranks(*jobs.nccl(2))
-either_mode = pytest.mark.parametrize("blocking", [1, 0], ids=["blocking", "nonblocking"])
 
 
 def impatient(device=None, seconds=0.1, **options):

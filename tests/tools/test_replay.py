@@ -5,8 +5,9 @@ import subprocess
 
 import pytest
 
+from tests import jobs
 from tests.commands import PYTHON, ROOT, RUN, run
-from tests.nccl.helpers import needs_doubles, needs_mpi
+from tests.nccl.helpers import needs_doubles
 from torch_pgx import tools
 
 TRAIN = ROOT / "tests/tools/scripts/train.py"
@@ -37,7 +38,7 @@ def test_every_kind_of_call_replays_and_writes_no_file(pgx, recorded, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-@needs_mpi
+@jobs.needs_mpi
 @pytest.mark.parametrize("style", ["ddp", "fsdp2", "pipeline"])
 def test_losses_and_weights_are_the_same_bit_for_bit(pgx, tmp_path, style):
     words = TRAIN, style, "--backend", "pgx_mpi"
