@@ -3,6 +3,7 @@
 import inspect
 import os
 from dataclasses import replace
+from datetime import timedelta
 
 import pytest
 import torch
@@ -181,12 +182,16 @@ def thresholds(job):
     return sorted({*sizes, 4 * part, 8 * cap or part})
 
 
-def new_group(job, ranks=None, timeout=None):
+def new_group(job, ranks=None, seconds=None):
     """A group like the job's default one. A short timeout holds only once the ranks have met."""
     group = dist.new_group(ranks, pg_options=job.options)
-    if timeout is not None:
-        backend_of(group)._set_default_timeout(timeout)
+    if seconds is not None:
+        set_timeout(group, seconds)
     return group
+
+
+def set_timeout(group, seconds):
+    backend_of(group)._set_default_timeout(timedelta(seconds=seconds))
 
 
 def new_group_in_order(job, ranks):

@@ -119,7 +119,7 @@ def test_tensors_on_different_devices_are_refused(group, device):
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_the_groups_timeout_ends_every_operation(device, job, rank, name):
     """The tensors are large enough that no rank can finish by buffering its part."""
-    impatient = jobs.new_group(job, timeout=timedelta(milliseconds=100))
+    impatient = jobs.new_group(job, seconds=0.1)
     if rank == 0:
         start = time.monotonic()
         # Between hosts the kernel buffers what a rank only sends, so rank 0 must receive.
@@ -136,7 +136,7 @@ def test_the_groups_timeout_ends_every_operation(device, job, rank, name):
 
 
 def test_a_timeout_reaches_futures_and_queued_calls(device, job, rank):
-    impatient = jobs.new_group(job, timeout=timedelta(milliseconds=100))
+    impatient = jobs.new_group(job, seconds=0.1)
     if rank == 0:
         works = [dist.irecv(ones(1), group=impatient)]
         works += [dist.all_reduce(ones(1), group=impatient, async_op=True) for _ in range(3)]
@@ -163,7 +163,7 @@ def test_a_calls_own_timeout_wins(job, rank):
 
 
 def test_a_receive_that_nobody_waits_for_does_not_time_out(job, rank):
-    group = jobs.new_group(job, timeout=timedelta(milliseconds=500))
+    group = jobs.new_group(job, seconds=0.5)
     work = dist.irecv(inbox := ones(1), (rank - 1) % n(), group)
     time.sleep(1)
     dist.barrier()
@@ -182,7 +182,7 @@ def test_a_tensor_is_left_alone_after_its_call_timed_out(job, rank):
             group.broadcast([tensor], options).wait()
     dist.barrier()
     if rank != 0 and n() > 2:
-        jobs.backend_of(group)._set_default_timeout(timedelta(milliseconds=300))
+        jobs.set_timeout(group, 0.3)
         with contextlib.suppress(dist.DistBackendError):  # on those that need rank 0
             dist.broadcast(tensor, 1, group)
     elif rank == 1:

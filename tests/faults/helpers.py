@@ -25,7 +25,7 @@ def connected(job, device, seconds=None):
     Case(group, device).start("all_reduce").verify()
     meet(device)
     if seconds is not None:
-        jobs.backend_of(group)._set_default_timeout(timedelta(seconds=seconds))
+        jobs.set_timeout(group, seconds)
     return group
 
 

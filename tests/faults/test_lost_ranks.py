@@ -6,7 +6,6 @@ import os
 import signal
 import subprocess
 import time
-from datetime import timedelta
 from unittest import mock
 
 import pytest
@@ -209,7 +208,7 @@ def test_a_cut_rail_of_a_round_robin_group_is_named(device, rank):
     group = dist.new_group(backend="pgx_round_robin", pg_options=options)
     all_reduce(group, device, 2**18)
     dist.barrier()
-    jobs.backend_of(group)._set_default_timeout(timedelta(seconds=1.5))
+    jobs.set_timeout(group, 1.5)
     with cut(network.RAILS[1], rank == 2):
         with pytest.raises(dist.DistBackendError, match="child 1: "):
             all_reduce(group, device, 2**18)

@@ -3,7 +3,6 @@
 import json
 import os
 import socket
-from datetime import timedelta
 
 import pytest
 import torch
@@ -67,7 +66,7 @@ def test_a_mean_of_large_halves_does_not_overflow():
 
 @pytest.mark.ranks(jobs.HOSTS[0])
 def test_neighbours_that_disagree_are_named_by_their_ranks_in_the_group(job, rank):
-    group = jobs.new_group(job, timeout=timedelta(milliseconds=300))
+    group = jobs.new_group(job, seconds=0.3)
     words = (
         "waiting for rank" if rank % 2 else r"(?s)rank 0: .*400000 bytes.*rank 2: .*400004 bytes"
     )
@@ -78,7 +77,7 @@ def test_neighbours_that_disagree_are_named_by_their_ranks_in_the_group(job, ran
 
 @pytest.mark.ranks(jobs.HOSTS[1])
 def test_neighbours_whose_first_chunks_are_alike_still_disagree(job, rank):
-    group, count = jobs.new_group(job, timeout=timedelta(milliseconds=300)), 64 * (2 + (rank == 1))
+    group, count = jobs.new_group(job, seconds=0.3), 64 * (2 + (rank == 1))
     with pytest.raises(dist.DistBackendError, match="disagree" if rank < 3 else "waiting for"):
         dist.reduce_scatter_single(torch.ones(count), torch.ones(4 * count), group=group)
     dist.barrier()

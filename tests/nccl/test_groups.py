@@ -215,10 +215,10 @@ def test_the_default_group_shrinks_after_a_rank_has_died(device, rank):
     meet()
     if rank == 2:
         os._exit(9)
-    jobs.backend_of(group)._set_default_timeout(timedelta(seconds=2))
+    jobs.set_timeout(group, 2)
     with pytest.raises(dist.DistBackendError):
         dist.barrier()
-    jobs.backend_of(group)._set_default_timeout(timedelta(seconds=60))
+    jobs.set_timeout(group, 60)
     dist.shrink_group([2])
     assert dist.get_world_size() == 2
     assert works(dist.group.WORLD, device)
@@ -287,7 +287,7 @@ def test_a_destroy_that_other_ranks_do_not_join_ends_at_the_timeout(device, rank
     init(device)
     log, group = Log(), dist.new_group(pg_options=Options(blocking=blocking))
     if rank == 0:
-        jobs.backend_of(group)._set_default_timeout(timedelta(seconds=0.2))
+        jobs.set_timeout(group, 0.2)
         dist.destroy_process_group(group)
         assert log.communicators()[0].end == ""
     meet()

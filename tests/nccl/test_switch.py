@@ -3,7 +3,6 @@
 import copy
 import random
 import threading
-from datetime import timedelta
 
 import pytest
 import torch
@@ -192,14 +191,14 @@ def test_a_bad_switch_is_named_and_changes_nothing(device, rank):
 
 def test_a_switch_that_one_rank_makes_alone_times_out(device, rank):
     group = connected(device)
-    jobs.backend_of(group)._set_default_timeout(timedelta(seconds=0.2))
+    jobs.set_timeout(group, 0.2)
     if rank == 0:
         with pytest.raises(
             dist.DistBackendError, match=r"waiting for ranks \[1\].*calls of nccl_config"
         ):
             nccl_config(group, max_ctas=4)
     meet()
-    jobs.backend_of(group)._set_default_timeout(timedelta(seconds=60))
+    jobs.set_timeout(group, 60)
     with nccl_config(group, max_ctas=4):
         assert works(group, device)
     dist.destroy_process_group(group)

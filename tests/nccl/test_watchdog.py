@@ -21,7 +21,7 @@ def impatient(device=None, seconds=0.1, **options):
     group = dist.new_group(pg_options=Options(**options))
     assert device is None or works(group, device)
     meet()
-    jobs.backend_of(group)._set_default_timeout(timedelta(seconds=seconds))
+    jobs.set_timeout(group, seconds)
     return group
 
 
@@ -118,7 +118,7 @@ def test_with_raise_a_timeout_aborts_and_the_next_wait_and_call_raise(device, ra
     Case(group, device, **form).start(name).verify()
     meet()
     if rank == 0:
-        jobs.backend_of(group)._set_default_timeout(timedelta(milliseconds=50))
+        jobs.set_timeout(group, 0.05)
         with pytest.raises(dist.DistBackendError, match="timed out after 50 ms"):
             verify_late(Case(group, device, async_op=True, **form).start(name))
         with pytest.raises(dist.DistBackendError, match=r"can no longer be used.*timed out"):
@@ -130,7 +130,7 @@ def test_with_raise_a_timeout_aborts_and_the_next_wait_and_call_raise(device, ra
 
 def test_a_call_that_ended_before_the_failure_stays_good(device, rank):
     group = impatient(device, on_error="raise")
-    jobs.backend_of(group)._set_default_timeout(timedelta(seconds=60))
+    jobs.set_timeout(group, 60)
     good = dist.all_reduce(full(1, device), group=group, async_op=True)
     if rank == 0:
         good.wait(timedelta(seconds=60))
