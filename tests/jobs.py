@@ -182,6 +182,18 @@ def thresholds(job):
     return sorted({*sizes, 4 * part, 8 * cap or part})
 
 
+def own_backend(job):
+    if isinstance(job.options, _RoundRobin):
+        return "pgx_round_robin"
+    return "pgx_mpi" if job.device == "cpu" else "pgx_nccl"
+
+
+def init(job, backend=None):
+    """Makes the default group, in a test whose mark has `backend=None`."""
+    method = "mpi://" if job.launcher == "mpirun" else None
+    dist.init_process_group(backend or own_backend(job), method, pg_options=job.options)
+
+
 def new_group(job, ranks=None, seconds=None):
     """A group like the job's default one. A short timeout holds only once the ranks have met."""
     group = dist.new_group(ranks, pg_options=job.options)

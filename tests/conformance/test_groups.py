@@ -15,17 +15,6 @@ pytestmark = pytest.mark.ranks(*JOBS, backend=None)
 on_nccl_too = pytest.mark.ranks(*JOBS, *jobs.nccl(3), backend=None)
 
 
-def own_backend(job):
-    if job.options is not None and hasattr(job.options, "children"):
-        return "pgx_round_robin"
-    return "pgx_mpi" if job.device == "cpu" else "pgx_nccl"
-
-
-def init(job, backend=None):
-    method = "mpi://" if job.launcher == "mpirun" else None
-    dist.init_process_group(backend or own_backend(job), method, pg_options=job.options)
-
-
 def check_everything(group, device):
     for i, name in enumerate(OPERATIONS):
         Case(group, device, root=i % group.size()).start(name).verify()
@@ -33,7 +22,7 @@ def check_everything(group, device):
 
 @pytest.mark.filterwarnings("ignore:Running .* which does not belong")
 def test_a_non_member_does_nothing(job, rank):
-    init(job)
+    jobs.init(job)
     group = jobs.new_group(job, [0, 2])
     dist.all_reduce(tensor := torch.ones(2), group=group)
     dist.barrier(group)
@@ -50,7 +39,7 @@ def test_a_non_member_does_nothing(job, rank):
 @on_nccl_too
 @pytest.mark.parametrize("members", [[1, 2], [2, 0], [1]], ids=str)
 def test_roots_and_peers_map_between_global_and_group_ranks(device, job, rank, members):
-    init(job)
+    jobs.init(job)
     group = jobs.new_group_in_order(job, members)
     if rank not in members:
         return
@@ -66,7 +55,7 @@ def test_roots_and_peers_map_between_global_and_group_ranks(device, job, rank, m
 
 @on_nccl_too
 def test_members_alone_can_make_a_group(device, job, rank):
-    init(job)
+    jobs.init(job)
     if rank in (1, 2):
         group = dist.new_group([1, 2], pg_options=job.options, use_local_synchronization=True)
         check_everything(group, device)
@@ -74,8 +63,8 @@ def test_members_alone_can_make_a_group(device, job, rank):
 
 @on_nccl_too
 def test_a_subgroup_lives_under_a_gloo_default_group(device, job, rank):
-    init(job, "gloo")
-    group = dist.new_group([1, 2], backend=own_backend(job), pg_options=job.options)
+    jobs.init(job, "gloo")
+    group = dist.new_group([1, 2], backend=jobs.own_backend(job), pg_options=job.options)
     if rank in (1, 2):
         check_everything(group, device)
     Case(dist.group.WORLD, torch.device("cpu")).start("all_reduce").verify()
@@ -83,7 +72,7 @@ def test_a_subgroup_lives_under_a_gloo_default_group(device, job, rank):
 
 @on_nccl_too
 def test_a_gloo_subgroup_lives_under_the_default_group(device, job, rank):
-    init(job)
+    jobs.init(job)
     group = dist.new_group([0, 1], backend="gloo")
     if rank < 2:
         Case(group, torch.device("cpu")).start("all_reduce").verify()
@@ -94,7 +83,7 @@ def test_a_gloo_subgroup_lives_under_the_default_group(device, job, rank):
 def test_groups_can_be_made_again_under_the_same_names(device, job, rank):
     """Forked ranks keep one store throughout, as under torchrun, so old keys are still there."""
     for members in ([0, 1], [1, 2], [0, 1, 2], [0, 1], [0, 1]):
-        init(job)
+        jobs.init(job)
         group = jobs.new_group(job, members)
         if rank in members:
             Case(group, device).start("all_reduce").verify()
@@ -103,7 +92,7 @@ def test_groups_can_be_made_again_under_the_same_names(device, job, rank):
 
 
 def test_a_message_that_was_never_received_dies_with_its_group(job, rank):
-    init(job)
+    jobs.init(job)
     old = jobs.new_group(job)
     if rank == 1:
         dist.destroy_process_group(old)
@@ -120,7 +109,7 @@ def test_a_message_that_was_never_received_dies_with_its_group(job, rank):
 
 
 def test_destroy_finishes_collectives_and_ends_receives(job, rank):
-    init(job)
+    jobs.init(job)
     group = jobs.new_group(job)
     tensor = torch.ones(1_000_000)
     receive = dist.irecv(torch.ones(1), (rank + 1) % job.world_size, group)
@@ -143,7 +132,7 @@ def test_destroyed_groups_leave_no_thread_descriptor_or_mapping(device, job):
                 maps.read().count("pgx_mpi-"),
             )
 
-    init(job)
+    jobs.init(job)
     before, kept = census(), []
     for _ in range(40):
         kept.append(group := jobs.new_group(job))

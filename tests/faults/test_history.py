@@ -30,11 +30,6 @@ STORED = Path(__file__).with_name("history-version-1")
 on_every_backend = pytest.mark.ranks(*FORKED, *OVER_GLOO, backend=None)
 
 
-def init(job):
-    name = "pgx_nccl" if job.device != "cpu" else "pgx_round_robin" if job.options else "pgx_mpi"
-    dist.init_process_group(name, pg_options=job.options)
-
-
 def diagnose(folder):
     found = diagnosis.diagnose(reading.read(reading.files_in(Path(folder))))
     return found and (found[0]["kind"], found[1], _findings.spell(found[0]))
@@ -48,7 +43,7 @@ def after_failure(call):
 
 @on_every_backend
 def test_a_timeout_writes_files_that_name_the_late_rank_and_its_last_call(device, job, rank):
-    init(job)
+    jobs.init(job)
     group = connected(job, device, seconds=0.5)
     if rank != 1:
         kind, ranks, text = after_failure(lambda: all_reduce(group, device))
@@ -62,7 +57,7 @@ def test_a_timeout_writes_files_that_name_the_late_rank_and_its_last_call(device
 
 @pytest.mark.ranks(*FORKED, backend=None)
 def test_ranks_that_wait_in_different_groups_are_a_cycle(device, job, rank):
-    init(job)
+    jobs.init(job)
     first, second = (connected(job, device, seconds=0.5) for _ in range(2))
     found = after_failure(lambda: all_reduce(second if rank == 2 else first, device))
     assert found[:2] == ("cycle", [0, 1, 2])
@@ -72,7 +67,7 @@ def test_ranks_that_wait_in_different_groups_are_a_cycle(device, job, rank):
 
 @pytest.mark.ranks(*FORKED, backend=None)
 def test_a_chain_of_waits_leads_to_the_rank_that_waits_for_nobody(device, job, rank, tmp_path):
-    init(job)
+    jobs.init(job)
     group = connected(job, device, seconds=0.5)
     if rank == 2:
         time.sleep(1.5)
@@ -83,7 +78,7 @@ def test_a_chain_of_waits_leads_to_the_rank_that_waits_for_nobody(device, job, r
 
 @pytest.mark.ranks(*FORKED, backend=None)
 def test_of_two_failures_the_later_is_reported(device, job, rank):
-    init(job)
+    jobs.init(job)
     for late in (1, 2):
         group = connected(job, device, seconds=0.3)
         if rank != late:
@@ -96,7 +91,7 @@ def test_of_two_failures_the_later_is_reported(device, job, rank):
 
 @pytest.mark.ranks(2, backend=None)
 def test_a_forked_child_writes_nothing_in_the_ring(job, tmp_path):
-    init(job)
+    jobs.init(job)
     if (child := os.fork()) == 0:
         with contextlib.suppress(dist.DistBackendError):
             dist.barrier()
@@ -120,7 +115,7 @@ def test_the_last_calls_of_a_killed_neighbour_are_saved(group, device, rank):
 
 @pytest.mark.ranks(*NCCL, *jobs.shm(3), backend=None)
 def test_a_rank_that_called_something_else_is_named(device, job, rank, tmp_path):
-    init(job)
+    jobs.init(job)
     group = connected(job, device, seconds=1)
     with pytest.raises(dist.DistBackendError):
         all_reduce(group, device, 8 + (rank == 1))
@@ -132,7 +127,7 @@ def test_a_rank_that_called_something_else_is_named(device, job, rank, tmp_path)
 
 @on_every_backend
 def test_a_healthy_job_has_no_finding(device, job, rank, tmp_path):
-    init(job)
+    jobs.init(job)
     for name in OPERATIONS if job.name != "gloo" else ["all_gather", "scatter", "send_and_recv"]:
         Case(dist.group.WORLD, device, root=1).start(name).verify()
     if rank == 0 and job.name != "gloo":
@@ -162,7 +157,7 @@ def test_the_ring_keeps_the_last_1024_calls(tmp_path):
 @pytest.mark.ranks(2, backend=None)
 def test_a_folder_that_cannot_be_written_does_not_hide_the_error(device, job, rank, monkeypatch):
     monkeypatch.setenv("TORCH_PGX_HISTORY_DIR", "/proc/absent")
-    init(job)
+    jobs.init(job)
     group = connected(job, device, seconds=0.05)
     if rank == 0:
         with pytest.raises(
