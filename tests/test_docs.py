@@ -83,14 +83,17 @@ def way_of(block):
     return "mpirun" if 'init_method="mpi://", ' in block.text else "ranks"
 
 
-def those(*ways):
+def is_slow(block):
     """Blocks that start whole jobs take tens of seconds."""
-    chosen = [block for block in blocks() if way_of(block) in ways]
-    slow = ("README", "plan", "replay", "tuning", "commands")
-    is_slow = [way_of(b) in ("sh", "program") and b.name.startswith(slow) for b in chosen]
+    pages = ("README", "plan", "replay", "tuning", "commands")
+    return way_of(block) in ("sh", "program") and block.name.startswith(pages)
+
+
+def those(*ways):
     cases = [
-        pytest.param(block, id=block.name, marks=[pytest.mark.slow] * slow)
-        for block, slow in zip(chosen, is_slow, strict=True)
+        pytest.param(block, id=block.name, marks=[pytest.mark.slow] if is_slow(block) else [])
+        for block in blocks()
+        if way_of(block) in ways
     ]
     return pytest.mark.parametrize("block", cases)
 
@@ -153,7 +156,7 @@ def folder(tmp_path):
 @those("sh")
 def test_commands_succeed(block, folder):
     lines = [line for line in block.text.splitlines() if not line.startswith("#")]
-    elsewhere = tuple(STAND_INS["torchrun "].join(key.split("torchrun ")) for key in ELSEWHERE)
+    elsewhere = tuple(key.replace("torchrun ", STAND_INS["torchrun "]) for key in ELSEWHERE)
     if not (lines := [line for line in lines if not line.startswith(elsewhere)]):
         pytest.skip("see ELSEWHERE")
     for line in lines:

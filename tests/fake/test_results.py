@@ -52,10 +52,8 @@ def outcomes(group, device, dtype, layout, reduction):
         if work := function(*arguments, group=group, async_op=i % 2 == 1):
             work.wait()
         for argument in arguments:
-            yield from (
-                t
-                for t in (argument if isinstance(argument, list) else [argument])
-                if torch.is_tensor(t)
+            yield from filter(
+                torch.is_tensor, argument if isinstance(argument, list) else [argument]
             )
 
 

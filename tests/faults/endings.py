@@ -65,14 +65,15 @@ def run(script, rank):
 
 
 gc.freeze()
-ranks = {}
+statuses = {}
 for script in (leaves_calls_behind, raises, exits_with_3, forks_workers, is_interrupted):
+    processes = []
     for rank in range(2):
         if (process := os.fork()) == 0:
             run(script, rank)
             sys.exit()
-        ranks.setdefault(script.__name__, []).append(process)
-    ranks[script.__name__] = [
-        os.waitstatus_to_exitcode(os.waitpid(each, 0)[1]) for each in ranks[script.__name__]
+        processes.append(process)
+    statuses[script.__name__] = [
+        os.waitstatus_to_exitcode(os.waitpid(each, 0)[1]) for each in processes
     ]
-print("STATUSES", json.dumps(ranks))
+print("STATUSES", json.dumps(statuses))

@@ -85,8 +85,8 @@ def test_neighbours_whose_first_chunks_are_alike_still_disagree(job, rank):
 
 @pytest.mark.parametrize("in_slurm", [False, True])
 def test_the_launcher_spans_hosts(tmp_path, in_slurm):
-    if isinstance(hosts := network.shared(), str):
-        pytest.skip(hosts)
+    if isinstance(shared := network.shared(), str):
+        pytest.skip(shared)
     (script := tmp_path / "report.py").write_text(REPORT)
     first, second = network.NAMES[:2]
     words, env = ["--hosts", f"{first}:2,{second}"], {"PASSED_ON": "a b"}
@@ -100,7 +100,7 @@ def test_the_launcher_spans_hosts(tmp_path, in_slurm):
             "SLURM_TASKS_PER_NODE": "2,1",
         }
         env |= {"SLURM_NODELIST": nodes, "SLURM_JOB_NODELIST": nodes, "OMPI_MCA_plm": "rsh"}
-    status, output = run(*hosts.on_first_host(), *RUN, *words, script, env=env)
+    status, output = run(*shared.on_first_host(), *RUN, *words, script, env=env)
     assert status == 0, output
     assert json.loads(output.partition("RANKS")[2].splitlines()[0]) == [
         [first, "0", "2", "0", "2", "a b"],

@@ -196,9 +196,8 @@ def test_all_ranks_fall_back_to_mpi_if_one_has_no_shared_memory(device, rank, cu
     with mock.patch("warnings.warn") as warn:
         group = dist.new_group()
     resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert [f"rank {culprit} cannot use" in call.args[0] for call in warn.mock_calls] == [True][
-        rank:
-    ]
+    named = [f"rank {culprit} cannot use" in call.args[0] for call in warn.mock_calls]
+    assert named == ([True] if rank == 0 else [])
     assert not jobs.backend_of(group).uses_shared_memory
     Case(group, device).start("all_reduce").verify()
 

@@ -100,7 +100,8 @@ class Log:
                 config[found[1]] = int(found[2]) if found[2].isdigit() else found[2]
             elif found := re.search(r"(\w+) comm (0x\w+) .*?nranks (\d+).*Init COMPLETE", text):
                 alive[found[2]], config = Communicator(found[1], int(found[3]), config), {}
-                made += [alive[found[2]]][:recent]
+                if recent:
+                    made.append(alive[found[2]])
             elif found := re.search(r"comm (0x\w+) .* (Destroy|Abort) COMPLETE", text):
                 alive.get(found[1], Communicator("", 0, {})).end, config = found[2], {}
             elif found := re.search(r" (de)?register (?:window )?comm (\w+) buffer (\w+)", text):
@@ -110,7 +111,8 @@ class Log:
                 r"(\w+): opCount.* count (\d+) .*comm (\w+) .*stream (\S+)", text
             ):
                 stream = 0 if found[4] == "(nil)" else int(found[4], 16)
-                calls += [Call(found[1], int(found[2]), stream, alive[found[3]])][:recent]
+                if recent:
+                    calls.append(Call(found[1], int(found[2]), stream, alive[found[3]]))
         return made, calls
 
     def communicators(self):

@@ -14,7 +14,6 @@ from torch_pgx._nccl import library
 
 @pytest.mark.ranks(1, backend=None)
 def test_nvidias_own_library_loads_and_has_every_function():
-
     loaded = library.load()
     major, minor, patch = map(int, version("nvidia-nccl-cu13").split("."))
     assert loaded.path.endswith("nvidia/nccl/lib/libnccl.so.2")

@@ -26,15 +26,17 @@ def test_a_pending_receive_holds_up_no_collective_and_no_other_peer(device, rank
     group, inbox = dist.new_group(), full(0, device)
     assert works(group, device)
     for peer in (1, 2):  # NCCL blocks the host at a first message
-        if rank in (0, peer):
-            dist.recv(inbox, peer, group) if rank == 0 else dist.send(inbox, 0, group)
+        if rank == 0:
+            dist.recv(inbox, peer, group)
+        elif rank == peer:
+            dist.send(inbox, 0, group)
     pending = dist.irecv(inbox, 1, group) if rank == 0 else None
     assert works(group, device)
-    if rank in (0, 2):
-        dist.recv(other := full(0, device), 2, group) if rank == 0 else dist.send(
-            full(2, device), 0, group
-        )
-        assert rank == 2 or only(other) == 2
+    if rank == 0:
+        dist.recv(other := full(0, device), 2, group)
+        assert only(other) == 2
+    elif rank == 2:
+        dist.send(full(2, device), 0, group)
     meet()
     if rank == 1:
         dist.send(full(1, device), 0, group)
