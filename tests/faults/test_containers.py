@@ -1,4 +1,4 @@
-"""The limits of a default container, other users, and an MPI that someone else started."""
+"""The limits of a default container, and other users."""
 
 import os
 import platform
@@ -16,7 +16,6 @@ from tests.commands import PYTHON, RUN, run
 from tests.faults.helpers import NCCL
 from torch_pgx import _host
 from torch_pgx._history import reading
-from torch_pgx._launch.mpirun import mpirun
 
 pytestmark = jobs.needs_mpi
 
@@ -45,20 +44,6 @@ if sys.argv[1:]:
     dist.barrier()
     print("killed", flush=True)
     os.kill(os.getpid(), 9)
-"""
-
-FUNNELED = """
-import mpi4py
-mpi4py.rc.thread_level = "funneled"
-from mpi4py import MPI
-import torch, torch.distributed as dist, torch_pgx
-dist.init_process_group("pgx_mpi", init_method="mpi://")
-try:
-    dist.new_group(pg_options=torch_pgx.ProcessGroupMPIX.Options(shared_memory=False))
-except dist.DistBackendError as error:
-    print(error)
-dist.all_reduce(tensor := torch.ones(1), async_op=True).get_future().wait()
-assert tensor == 2
 """
 
 
@@ -125,10 +110,3 @@ def test_another_user_cannot_open_the_memory():
                 refusals += 1
         os._exit(refusals)
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 2
-
-
-def test_at_a_lower_thread_level_shared_memory_works_and_mpi_is_refused():
-    status, output = run(*mpirun(2), PYTHON, "-c", FUNNELED)
-    assert status == 0, output
-    assert output.count("started with MPI_THREAD_FUNNELED") == 2
-    assert 'mpi4py.rc.thread_level = "multiple"' in output

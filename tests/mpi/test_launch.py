@@ -30,6 +30,20 @@ def report(**facts):
         json.dump(facts, file)
 """
 
+FUNNELED = """
+import mpi4py
+mpi4py.rc.thread_level = "funneled"
+from mpi4py import MPI
+import torch, torch.distributed as dist, torch_pgx
+dist.init_process_group("pgx_mpi", init_method="mpi://")
+try:
+    dist.new_group(pg_options=torch_pgx.ProcessGroupMPIX.Options(shared_memory=False))
+except dist.DistBackendError as error:
+    print(error)
+dist.all_reduce(tensor := torch.ones(1), async_op=True).get_future().wait()
+assert tensor == 2
+"""
+
 
 @pytest.fixture
 def script(tmp_path):
@@ -140,6 +154,13 @@ def test_mpi4py_shares_the_job(script, reports, first):
     """)
     expected = [{"rank": rank, "totals": [3, 3], "message": "mine"} for rank in range(2)]
     assert reports(run(*mpirun(2), PYTHON, path)) == expected
+
+
+def test_at_a_lower_thread_level_shared_memory_works_and_mpi_is_refused():
+    status, output = run(*mpirun(2), PYTHON, "-c", FUNNELED)
+    assert status == 0, output
+    assert output.count("started with MPI_THREAD_FUNNELED") == 2
+    assert 'mpi4py.rc.thread_level = "multiple"' in output
 
 
 @pytest.mark.ranks(2, backend=None, launcher="mpirun")
