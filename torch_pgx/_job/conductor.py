@@ -64,7 +64,9 @@ def conduct(job: Job, title: str) -> Outcome:
         try:
             outcome: Outcome = ours.recv()
         except EOFError:
-            outcome = Outcome(problems=["The process that runs the ranks ended unexpectedly."])
+            child.join()
+            problem = f"The process that runs the ranks ended early, with status {child.exitcode}."
+            outcome = Outcome(problems=[problem])
         finally:
             ours.close()
             if child.pid and child.exitcode is None and sys.exception():

@@ -118,13 +118,18 @@ class Pool:
                 connection = self._resources.enter_context(Connection(calls.accept()[0].detach()))
                 rank, pid = connection.recv()
                 self._connections[rank], self._pids[rank] = connection, pid
-            elif self._any_exited() or time.monotonic() > deadline:
-                raise StartError("\n".join(self.output().values()))
+            elif self._any_exited():
+                raise self._start_error("A process exited before every rank had connected.")
+            elif time.monotonic() > deadline:
+                raise self._start_error(f"Not every rank had connected after {_START_SECONDS} s.")
         self._send(setup)
         outcomes = self._collect(_START_SECONDS, patient=False)
         if [outcome.kind for outcome in outcomes.values()] != ["passed"] * self.job.world_size:
             texts = [f"rank {rank}: {o.text}" for rank, o in outcomes.items() if o.text]
-            raise StartError("\n".join([*texts, *self.output().values()]))
+            raise self._start_error(*texts)
+
+    def _start_error(self, *causes: str) -> StartError:
+        return StartError("\n".join([*causes, *self.output().values()]))
 
     def _listen(self, name: str) -> socket.socket:
         listener = self._resources.enter_context(socket.socket(socket.AF_UNIX))
