@@ -174,7 +174,7 @@ def thresholds(job):
         layout = native().layout(size, cap)
         sizes = [layout[key] for key in ("one_shot", "eager", "packet", "part", "slot", "ring")]
         sizes += [32 * layout["slot"]] if cap else []  # where a broadcast reaches full steps
-        sizes += [layout["uncached"] // size] if cap else []
+        sizes += [layout["uncached"] // size, layout["uncached"]] if cap else []
         return sorted({64, *sizes, size * layout["part"], 2 * layout["slot"]})
     part = cap or (252 if job in HOSTS else 512) * 1024
     sizes = [4000, min(part, 65536 // size), part, size * part]

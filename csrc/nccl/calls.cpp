@@ -77,10 +77,10 @@ bool equalParts(std::span<const Bytes> parts) {
 }
 
 // One operation, with its memory laid out as NCCL needs it.
-class Call {
+class Staged {
  public:
   // The copies that this queues must precede the NCCL group, and those of `finish` must follow it.
-  Call(const Operation& operation, int rank, int size, bool batched, const at::Tensor& token)
+  Staged(const Operation& operation, int rank, int size, bool batched, const at::Tensor& token)
       : operation_(&operation),
         rank_(rank),
         size_(size),
@@ -285,7 +285,7 @@ void requireSupport(const Request& request, int rank, const Library& library) {
   for (const Operation& operation : request.operations) {
     const Signature& signature = operation.signature;
     require(signature.kind != Kind::SparseAllReduce, operation,
-            "NCCL cannot reduce a sparse tensor. Call to_dense() first.");
+            "NCCL cannot reduce a sparse tensor. Staged to_dense() first.");
     require(signature.kind != Kind::Barrier || !request.batch, operation,
             "it cannot be part of a coalescing block.");
     if (signature.reduction != Reduction::None) {
@@ -333,13 +333,13 @@ void requireNoNan(const Request& request, int rank, const c10::Stream& stream) {
 
 void enqueue(const Request& request, Communicator& communicator, const c10::Stream& stream,
              int rank, int size, const at::Tensor& token) {
-  c10::SmallVector<Call, 1> calls;
+  c10::SmallVector<Staged, 1> calls;
   for (const Operation& operation : request.operations) {
     calls.emplace_back(operation, rank, size, request.batch, token);
   }
   const auto handle = static_cast<cudaStream_t>(stream.native_handle());
   communicator.enqueue([&](ncclComm_t comm) {
-    for (Call& call : calls) {
+    for (Staged& call : calls) {
       if (const ncclResult_t result = call.issue(communicator.library(), comm, handle);
           result != ncclSuccess) {
         return result;
@@ -347,7 +347,7 @@ void enqueue(const Request& request, Communicator& communicator, const c10::Stre
     }
     return ncclSuccess;
   });
-  for (const Call& call : calls) {
+  for (const Staged& call : calls) {
     call.finish();
   }
 }

@@ -11,7 +11,7 @@ namespace {
 // One for each collective operation of a request.
 struct Card {
   int32_t rank;
-  pgx::Call call;
+  Call call;
 };
 
 // Only their sizes are of use.
@@ -45,7 +45,7 @@ void compareCalls(c10d::Store& store, const Request& request, uint64_t number, i
                   Health& health, c10::function_ref<void()> lookOut) {
   const auto keyOf = [](uint64_t each) { return c10::str("calls/", each); };
   store.append(keyOf(number), cardsOf(request, rank, size));
-  std::vector<std::vector<pgx::Call>> calls;  // by rank
+  std::vector<std::vector<Call>> calls;  // by rank
   const auto deadline = Clock::now() + request.timeout;
   const auto allCame = [&] {
     const std::vector<uint8_t> bytes = store.get(keyOf(number));
@@ -82,8 +82,8 @@ void compareCalls(c10d::Store& store, const Request& request, uint64_t number, i
     }
   }
   for (size_t index = 0; index < calls[0].size(); ++index) {
-    std::vector<pgx::Call> column;
-    for (const std::vector<pgx::Call>& own : calls) {
+    std::vector<Call> column;
+    for (const std::vector<Call>& own : calls) {
       column.push_back(own[index]);
     }
     requireAgreement(column);

@@ -126,7 +126,7 @@ void HostCollectives::broadcast(Bytes data, int root) {
     }
     step();
     if (rank_ != root) {
-      copyBytes(piece.data(), slot, piece.size());
+      copyBytes(piece.data(), slot, piece.size(), data.size() >= segment_->layout.uncached);
     }
   }
 }

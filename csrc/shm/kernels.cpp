@@ -48,14 +48,14 @@ const char* vectorInstructions() {
   return "those of the compiler's baseline";
 }
 
-void copyBytes(std::byte* to, const std::byte* from, size_t bytes) {
+void copyBytes(std::byte* to, const std::byte* from, size_t bytes, [[maybe_unused]] bool bypass) {
   if (bytes == 0 || to == from) {
     return;
   }
   size_t done = 0;
 #if defined(__x86_64__)
   if (kHasAvx2) {
-    done = copyAvx2(to, from, bytes);
+    done = copyAvx2(to, from, bytes, bypass);
   }
 #endif
   if (done < bytes) {

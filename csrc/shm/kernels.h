@@ -8,12 +8,12 @@ namespace pgx::shm {
 // Those that the kernels use here, in words.
 const char* vectorInstructions();
 
-// The buffers must not overlap, unless they are the same.
-void copyBytes(std::byte* to, const std::byte* from, size_t bytes);
+// The buffers must not overlap, unless they are the same. Results too large to stay in the caches
+// may `bypass` them, which saves reading each line first.
+void copyBytes(std::byte* to, const std::byte* from, size_t bytes, bool bypass = false);
 
 // Moves what `cell` holds to `taken`, and refills it from `given`. Also copies `ownFrom` to
 // `ownTo`, since memory serves several streams faster together than in turn. Any may be empty.
-// Results too large to stay in the caches may `bypass` them, which saves reading each line first.
 void trade(std::byte* cell, Bytes taken, Bytes given, Bytes ownTo, const std::byte* ownFrom,
            bool bypass = false);
 
@@ -37,7 +37,7 @@ void reduce(const Reducer& reducer, std::byte* to, size_t bytes);
 void reducePortable(const Reducer& reducer, std::byte* to, size_t offset, size_t bytes);
 
 // These do whole cache lines, of the commonest reductions only, and return how many bytes they did.
-size_t copyAvx2(std::byte* to, const std::byte* from, size_t bytes);
+size_t copyAvx2(std::byte* to, const std::byte* from, size_t bytes, bool bypass);
 size_t tradeAvx2(std::byte* cell, std::byte* taken, const std::byte* given, std::byte* ownTo,
                  const std::byte* ownFrom, size_t bytes, bool bypass);
 size_t reduceAvx2(const Reducer& reducer, std::byte* to, size_t bytes);

@@ -232,6 +232,18 @@ PGX_AVX2 void streamLine(std::byte* to, const std::byte* from) {
   _mm256_stream_si256(reinterpret_cast<__m256i*>(to + 32), load256(from + 32));
 }
 
+PGX_AVX2 void copyLinesPastCaches(std::byte* to, const std::byte* from, size_t bytes) {
+  for (size_t at = 0; at < bytes; at += kCacheLine) {
+    __builtin_prefetch(from + ahead(at, bytes));
+    streamLine(to + at, from + at);
+  }
+  _mm_sfence();
+}
+
+bool startsLine(const std::byte* pointer) {
+  return reinterpret_cast<uintptr_t>(pointer) % kCacheLine == 0;
+}
+
 PGX_AVX2 void tradeLinesPastCaches(std::byte* cell, std::byte* taken, const std::byte* given,
                                    std::byte* ownTo, const std::byte* ownFrom, size_t bytes) {
   warm(cell, bytes);
@@ -250,17 +262,16 @@ PGX_AVX2 void tradeLinesPastCaches(std::byte* cell, std::byte* taken, const std:
 
 }  // namespace
 
-size_t copyAvx2(std::byte* to, const std::byte* from, size_t bytes) {
+size_t copyAvx2(std::byte* to, const std::byte* from, size_t bytes, bool bypass) {
   bytes = roundDown(bytes, kCacheLine);
-  copyLines(to, from, bytes);
+  (bypass && startsLine(to) ? copyLinesPastCaches : copyLines)(to, from, bytes);
   return bytes;
 }
 
 size_t tradeAvx2(std::byte* cell, std::byte* taken, const std::byte* given, std::byte* ownTo,
                  const std::byte* ownFrom, size_t bytes, bool bypass) {
   bytes = roundDown(bytes, kCacheLine);
-  const bool aligned =
-      (reinterpret_cast<uintptr_t>(taken) | reinterpret_cast<uintptr_t>(ownTo)) % kCacheLine == 0;
+  const bool aligned = startsLine(taken) && startsLine(ownTo);
   (bypass && aligned ? tradeLinesPastCaches : tradeLines)(cell, taken, given, ownTo, ownFrom,
                                                           bytes);
   return bytes;

@@ -77,7 +77,8 @@ void Mailbox::handle(int source, Packet& packet, Listener& listener) {
       return peer.outgoing.push_back({peer.offered.extract(packet.envelope.id).mapped()});
     case Packet::Data: {
       auto& [message, done] = peer.incoming.front();
-      copyBytes(message->data.data() + done, data.data(), data.size());
+      copyBytes(message->data.data() + done, data.data(), data.size(),
+                message->data.size() >= segment_->layout.uncached);
       done += data.size();
       if (done == message->data.size()) {
         listener.completed(*message);

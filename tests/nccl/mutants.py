@@ -20,7 +20,8 @@ ROOT = doubles.HERE.parent.parent
 BUILT = doubles.BUILT / "mutants"
 SOURCES = {
     "nccl": [
-        f"nccl/{name}.cpp" for name in ("flight", "lane", "process_group", "watchdog", "work")
+        f"nccl/{name}.cpp"
+        for name in ("connections", "flight", "lane", "process_group", "watchdog", "work")
     ],
     "mpi": ["mpi/stream_position.h", "mpi/process_group.cpp"],
 }
