@@ -1,6 +1,7 @@
 """What `check` finds, in a script or in a history, and its words."""
 
 import linecache
+import signal
 from collections.abc import Iterable
 from typing import Any, TypedDict
 
@@ -27,6 +28,11 @@ class Finding(TypedDict):
 def spell_ranks(ranks: Iterable[int]) -> str:
     ranks = list(ranks)
     return f"rank{'s' * (len(ranks) > 1)} {spell_runs(ranks)}"
+
+
+def spell_signal(number: int) -> str:
+    """Most real-time signals have no name."""
+    return next((each.name for each in signal.Signals if each == number), f"SIG{number}")
 
 
 def spell_runs(numbers: Iterable[int]) -> str:

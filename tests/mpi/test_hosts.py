@@ -109,6 +109,15 @@ def test_the_launcher_spans_hosts(tmp_path, in_slurm):
     ]
 
 
+def test_links_refuses_hosts_with_different_numbers_of_ranks(tmp_path):
+    if isinstance(hosts := network.shared(), str):
+        pytest.skip(hosts)
+    words = ["--hosts", "{}:2,{}".format(*network.NAMES), "-m", "torch_pgx", "links"]
+    status, output = run(*hosts.on_first_host(), *RUN, *words, "-o", tmp_path / "links.json")
+    assert status != 0
+    assert "as many ranks on every host" in output
+
+
 def test_ranks_are_shared_out_among_the_hosts(monkeypatch):
     monkeypatch.setattr(os, "environ", {})
     assert hosts.place(7, hosts.host_list("a,b:2,c")) == (7, [("a", 3), ("b", 2), ("c", 2)])

@@ -21,7 +21,7 @@ import torch
 
 from torch_pgx._alone.groups import Made
 from torch_pgx._alone.scratch import Scratch
-from torch_pgx._findings import Finding, spell, spell_ranks
+from torch_pgx._findings import Finding, spell, spell_ranks, spell_signal
 from torch_pgx._job import findings
 from torch_pgx._job import rank as ranks
 from torch_pgx._job.events import Answer, Ended, Job, Posted, Stepped, Waited
@@ -204,7 +204,7 @@ class _Conductor:
         code = self._reap(rank)
         if code == 0:  # through os._exit
             return self._matcher.take(rank, Ended("finished"))
-        how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
+        how = f"was killed by {spell_signal(-code)}" if code < 0 else f"exited with {code}"
         if code == -signal.SIGKILL:
             how += ", perhaps for lack of memory: try --fake-tensors, or fewer ranks"
         return self._matcher.take(rank, Ended("crashed", f"The process {how}."))

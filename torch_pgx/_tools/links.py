@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from torch_pgx._arguments import UsageError
 from torch_pgx._collectives import collective
 from torch_pgx._documents import require_writable
 from torch_pgx._progress import Progress
@@ -28,6 +29,7 @@ def run(arguments: argparse.Namespace) -> tuple[dict[str, Any], str, int] | None
     dist.init_process_group(arguments.backend)
     speaks, size = dist.get_rank() == 0, dist.get_world_size()
     local = int(os.environ.get("LOCAL_WORLD_SIZE", size))
+    _require_even_hosts(local, device)
     hosts = [list(range(first, first + local)) for first in range(0, size, local)]
     model: dict[str, Any] = {"about": {"backend": arguments.backend, "device": arguments.device}}
     # All groups of a kind run at once, as in a job, and so share each host's links.
@@ -46,6 +48,17 @@ def run(arguments: argparse.Namespace) -> tuple[dict[str, Any], str, int] | None
         if name in model
     ]
     return model, f"{words.table(rows, '<>>')}\nWrote {arguments.output}.", 0
+
+
+def _require_even_hosts(local: int, device: torch.device) -> None:
+    """Raises on all ranks, which would otherwise make different groups."""
+    first = dist.get_rank() - int(os.environ.get("LOCAL_RANK", dist.get_rank()))
+    dist.all_reduce(
+        most := torch.tensor([local, -local, first % local], device=device), dist.ReduceOp.MAX
+    )
+    if most.tolist() != [local, -local, 0]:
+        dist.destroy_process_group()
+        raise UsageError("it needs as many ranks on every host, numbered host by host.")
 
 
 def _measure(

@@ -1,7 +1,6 @@
 """The pytest hooks: they turn the `ranks` mark into calls on a pool of ranks."""
 
 import inspect
-import signal
 import sys
 import unittest
 import zlib
@@ -12,6 +11,7 @@ from typing import Any
 import cloudpickle
 import pytest
 
+from torch_pgx._findings import spell_signal
 from torch_pgx.testing._job import Job, obstacle
 from torch_pgx.testing._pool import Pool, StartError, close
 from torch_pgx.testing._protocol import Call, Outcome, Setup
@@ -230,4 +230,4 @@ def _judge(
 def _spell(status: int | None) -> str:
     if status is None:
         return "an exit"
-    return f"exit code {status}" if status >= 0 else f"signal {signal.Signals(-status).name}"
+    return f"exit code {status}" if status >= 0 else f"signal {spell_signal(-status)}"
