@@ -119,17 +119,22 @@ def report(rounds: int) -> None:
     if isinstance(hosts := network.shared(), str):
         sys.exit(hosts)
     os.environ["OMP_NUM_THREADS"] = "1"
-    rows = [(f"wrapper, {name}, µs", cost, -1.0) for name, cost in wrapper_cost().items()]
+    rows = [(f"wrapper, {name}, µs", cost, "<=", 1.0) for name, cost in wrapper_cost().items()]
     hosts.limit("rail0", 1000)
     for slower, weights in (1000, [1, 1]), (500, [2, 1]):
         hosts.limit("rail1", slower)
         times = launch(network.Layout((1, 1)), 2, {"rounds": rounds, "weights": weights})
         print(f"Rails of 1000 and {slower} Mbit/s, seconds: {times}", flush=True)
         name, least = ("two equal rails", 1.9) if slower == 1000 else ("rails of 2:1", 1.4)
-        rows.append((f"{name}, one striped call", times["one"] / times["stripes"], least))
+        rows.append((f"{name}, one striped call", times["one"] / times["stripes"], ">=", least))
         if slower == 1000:
             rows.append(
-                (f"{name}, a stream", times["stream on one"] / times["stream in turns"], least)
+                (
+                    f"{name}, a stream",
+                    times["stream on one"] / times["stream in turns"],
+                    ">=",
+                    least,
+                )
             )
     layouts = {"2 x 1": ((1, 1), False), "2 x 2": ((2, 2), False), "2 x 2, mixed": ((2, 2), True)}
     for name, (counts, in_turn) in layouts.items():
@@ -140,11 +145,13 @@ def report(rounds: int) -> None:
             spelt = "  ".join(f"{peer} {1e3 * each:8.2f} ms" for peer, each in times.items())
             print(f"{name:13}{case:24}{spelt}  {ratios[-1]:.2f}x", flush=True)
         share = LIMIT / results[f"all_reduce {LARGE}"]["pgx_mpi"]
-        rows += [(f"{name}, share of the link", share, 0.9)]
-        rows += [(f"{name}, worst against the faster peer", min(ratios), 0.95)]
-    for name, value, target in rows:  # a negative target is a most
-        met = value >= target if target > 0 else value <= -target
-        print(f"{name:48}{value:6.2f}  target {abs(target):.2f}  {'met' if met else 'MISSED'}")
+        rows += [(f"{name}, share of the link", share, ">=", 0.9)]
+        rows += [(f"{name}, worst against the faster peer", min(ratios), ">=", 0.95)]
+    for name, value, relation, target in rows:
+        met = value >= target if relation == ">=" else value <= target
+        print(
+            f"{name:48}{value:6.2f}  target {relation} {target:.2f}  {'met' if met else 'MISSED'}"
+        )
 
 
 def main() -> None:

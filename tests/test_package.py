@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import torch_pgx
-from tests import jobs
+from tests import doubles, jobs
 from tests.commands import PYTHON, ROOT, RUN, run
 
 IMPORT = """
@@ -145,27 +145,41 @@ def test_after_a_change_of_torch_the_import_names_both_versions():
     assert f"built for torch {torch.__version__}, but this is torch 9.9. Build it again" in output
 
 
+@jobs.needs_mpi
 def test_info_shows_what_was_built_and_found():
     status, output = run(PYTHON, "-m", "torch_pgx", "info", "--json", "--ranks", 1)
     report = json.loads(output[output.index("{") :])
     assert (status, report["torch"], report["built for torch"]) == (0, *[torch.__version__] * 2)
     assert report["shared memory"].startswith("works")
     assert report["core binding"].endswith(report["cores"].split("CPUs ")[1].split(" are")[0])
-    if torch_pgx.is_mpi_available():
-        assert report["MPI thread level"] == "MPI_THREAD_MULTIPLE"
-        assert re.match(r"2\.\d+\.\d+, /.*libnccl", report["NCCL library"])
+    assert re.match(r"(Open MPI|MPICH).* v?\d+\.\d+", report["MPI"])
+    assert report["MPI thread level"] == "MPI_THREAD_MULTIPLE"
+    assert re.match(r"2\.\d+\.\d+, /.*libnccl", report["NCCL library"])
+    flags = set(Path("/proc/cpuinfo").read_text().split())
+    assert ("AVX2" in report["vector instructions"]) == (flags >= {"avx2", "f16c"})
 
 
 @jobs.needs_mpi
 def test_bench_times_each_backend_and_notices_wrong_results():
     """pgx_fake takes its peer's data for its own."""
-    words = "--json -n 2 --backends pgx_mpi,gloo,pgx_fake --sizes 8,4K --rounds 1 --prepared"
+    words = "--json -n 2 --backends pgx_mpi,gloo,pgx_round_robin,pgx_fake --sizes 8,4K --rounds 1"
+    words += " --prepared"
     words += " --operations all_reduce,all_gather,reduce_scatter,broadcast,reduce,all_to_all"
     status, output = run(PYTHON, "-m", "torch_pgx", "bench", *words.split())
     rows = json.JSONDecoder().raw_decode(output[output.index('{\n "ranks"') :])[0]["results"]
-    assert (status, len(rows)) == (1, 36)
+    assert (status, len(rows)) == (1, 48)
     assert all(row["correct"] == (row["backend"] != "pgx_fake") for row in rows)
     assert all(row["seconds"] > 0 for row in rows)
+
+
+def test_bench_times_an_accelerator():
+    words = "--json -n 2 --backends pgx_nccl --device sim --sizes 4K --rounds 1"
+    words += " --operations all_reduce"
+    status, output = run(
+        PYTHON, "-m", "torch_pgx", "bench", *words.split(), env=doubles.ENVIRONMENT
+    )
+    (row,) = json.JSONDecoder().raw_decode(output[output.index('{\n "ranks"') :])[0]["results"]
+    assert (status, row["backend"], row["correct"]) == (0, "pgx_nccl", True)
 
 
 def stub_names(body):

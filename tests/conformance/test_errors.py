@@ -126,7 +126,9 @@ def test_the_groups_timeout_ends_every_operation(device, job, rank, name):
         receives = "hosts" in job.name and name.startswith(("broadcast", "scatter", "send"))
         case = Case(impatient, device, (100_000,), root=int(receives), async_op=len(name) % 2 == 0)
         awaited = "rank 1" if n() == 2 else "ranks? [123]"
-        with pytest.raises(RuntimeError, match=f"timed out after 100 ms waiting for {awaited}"):
+        with pytest.raises(
+            dist.DistBackendError, match=f"timed out after 100 ms waiting for {awaited}"
+        ):
             case.start(name).verify()
         assert time.monotonic() - start >= 0.1
         with pytest.raises(dist.DistBackendError, match="can no longer be used"):

@@ -1,5 +1,6 @@
 """torch_pgx.prepare."""
 
+import re
 import threading
 import time
 from functools import partial
@@ -11,12 +12,16 @@ import torch.distributed as dist
 import torch_pgx
 from tests import jobs
 from tests.conformance.operations import OPERATIONS, Case
-from torch_pgx import _prepared, prepare
+from torch_pgx import prepare
 from torch_pgx.testing import Job
 
 pytestmark = pytest.mark.ranks(*jobs.shm(2), *jobs.nccl(2))
 
-SINGLE = [n for n in OPERATIONS if n.removesuffix("_uneven") in _prepared._NAMES]
+SINGLE = [
+    name
+    for name in OPERATIONS
+    if hasattr(dist, name.removesuffix("_uneven")) and not re.search("barrier|coalesced|send", name)
+]
 
 
 @pytest.mark.ranks(*jobs.every(2), *jobs.tiny_shm(3), jobs.HOSTS[0])

@@ -24,7 +24,7 @@ struct Address {
 };
 
 struct Hello {
-  int rank, channel, process;
+  int rank, channel;
 };
 
 int openSocket() {
@@ -80,7 +80,7 @@ Wire::Wire(uint64_t id, int rank, int size, const std::atomic<bool>& aborted)
       while (connect(socket, Address(id, peer).get(), sizeof(sockaddr_un)) != 0) {
         pause(-1);
       }
-      const Hello hello{rank, channel, getpid()};
+      const Hello hello{rank, channel};
       send(socket, &hello, sizeof hello, MSG_NOSIGNAL);
     }
   }
@@ -92,7 +92,6 @@ Wire::Wire(uint64_t id, int rank, int size, const std::atomic<bool>& aborted)
       throw Fault(ncclRemoteError, "Connection closed by remote peer");
     }
     peers_[hello.rank].sockets[hello.channel][false] = socket;
-    peers_[hello.rank].process = hello.process;
   }
 }
 

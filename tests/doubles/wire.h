@@ -37,11 +37,9 @@ class Wire {
   void run(Channel channel, const std::vector<Transfer>& transfers);
   // Returns once every peer has called it too, or is gone.
   void leave();
-  int process(int peer) const { return peers_[peer].process; }
 
  private:
   struct Peer {
-    int process = 0;
     int sockets[2][2] = {{-1, -1}, {-1, -1}};  // by channel, and by whether this end sends
   };
 

@@ -7,15 +7,23 @@ import torch.distributed as dist
 import torch_pgx
 from tests import jobs
 from tests.conformance.operations import Case
+from torch_pgx._round_robin.options import Child
 from torch_pgx._round_robin.options import Options as RoundRobin
 from torch_pgx.testing import Job
 
 LONG = timedelta(seconds=60)
 
 # By default pgx_nccl ends the process, which tests/nccl/test_watchdog.py covers.
-NCCL = jobs.nccl(3, options=torch_pgx.ProcessGroupNCCLX.Options(on_error="raise"))
+_RAISING = torch_pgx.ProcessGroupNCCLX.Options(on_error="raise")
+NCCL = jobs.nccl(3, options=_RAISING)
+OVER_NCCL = jobs.accelerated(
+    3,
+    backend="pgx_round_robin",
+    options=RoundRobin([Child("pgx_nccl", _RAISING)] * 2),
+    name="ncclturns",
+)
 OVER_GLOO = [Job(3, "pgx_round_robin", options=RoundRobin(["gloo"] * 2), name="gloo")]
-FORKED = [*jobs.shm(3), *NCCL, *jobs.turns(3)]
+FORKED = [*jobs.shm(3), *NCCL, *jobs.turns(3), *OVER_NCCL]
 OVER_MPI = [*jobs.mpi(3), *jobs.HOSTS]
 
 

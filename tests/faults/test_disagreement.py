@@ -84,6 +84,12 @@ def test_splits_that_do_not_fit_and_unequal_batches_are_found(device, job, rank)
 
 
 @pytest.mark.ranks(*jobs.turns(3))
+@pytest.mark.parametrize("name", CALLS)
+def test_a_round_robin_group_passes_on_what_each_called(device, job, name):
+    check_disagreement(jobs.new_group(job), device, name)
+
+
+@pytest.mark.ranks(*jobs.turns(3))
 def test_a_round_robin_group_ends_since_its_turns_may_differ(device, job, rank):
     """The barrier of rank 0 is on both children, and the others meet it on the second."""
     group = jobs.new_group(job)

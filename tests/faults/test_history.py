@@ -55,6 +55,24 @@ def test_a_timeout_writes_files_that_name_the_late_rank_and_its_last_call(device
     meet(device)
 
 
+@pytest.mark.ranks(*jobs.mpi(3), jobs.HOSTS[2])
+def test_over_mpi_check_names_the_late_rank_from_all_hosts_files(device, job, rank, tmp_path):
+    """Other tests have left their groups on these ranks."""
+    group = connected(job, device, seconds=0.5)
+    if rank != 1:
+        with pytest.raises(dist.DistBackendError, match="check --history"):
+            all_reduce(group, device)
+    meet(device)
+    folder = torch_pgx.write_history(tmp_path)
+    meet(device)
+    if rank == 0:
+        named = {path: json.loads(path.read_text()) for path in folder.iterdir()}
+        own = [path for path, file in named.items() if file["group"] == group.group_name]
+        report = tools.check_history(*own)
+        assert (report["at_fault"], report["ranks"]) == ([1], [0, 1, 2])
+        assert "did not join all_reduce SUM of float32, 32 bytes" in report["finding"]["summary"]
+
+
 @pytest.mark.ranks(*FORKED, backend=None)
 def test_ranks_that_wait_in_different_groups_are_a_cycle(device, job, rank):
     jobs.init(job)

@@ -50,7 +50,7 @@ def test_a_killed_rank_is_named_with_the_collective(device, job, rank, tmp_path)
     if rank == 2:
         os.kill(os.getpid(), signal.SIGKILL)
     # One that fails at once may do so before the other has made its call.
-    words = r"(?s)all_reduce \(collective \d .*Not seen in collective \d: ranks? (0, |1-)?2\."
+    words = r"(?s)all_reduce \(collective \d .*Not seen in collective 2: ranks? (0, |1-)?2\."
     with pytest.raises(dist.DistBackendError, match=words):
         all_reduce(group, device)
     check_refusal(group, device)
@@ -138,14 +138,16 @@ def test_over_mpi_a_neighbour_that_left_is_named(device, job, rank):
     dist.barrier()
 
 
-@pytest.mark.ranks(*FORKED, *OVER_GLOO, *jobs.mpi(3))
+@pytest.mark.ranks(*FORKED, *OVER_GLOO, *jobs.mpi(3), jobs.HOSTS[2])
 def test_a_stopped_rank_is_named_at_the_timeout(device, job, rank, tmp_path):
     dist.all_gather_object(processes := [None] * 3, os.getpid())
-    group = connected(job, device, seconds=0.5)
+    group = connected(job, device, seconds=1.5 if job in jobs.HOSTS else 0.5)
     if rank == 2:
         os.kill(os.getpid(), signal.SIGSTOP)
     else:
-        with pytest.raises(dist.DistBackendError, match=r"(?s)\(collective \d .*seen.*: rank 2\."):
+        with pytest.raises(
+            dist.DistBackendError, match=r"(?s)all_reduce .*seen in collective 2: rank 2\."
+        ):
             all_reduce(group, device)
         check_refusal(group, device)
         stay_for(tmp_path, rank, [0, 1])
@@ -224,6 +226,23 @@ def test_memory_that_mpi_may_still_touch_is_never_freed(device, job, rank, name)
         storage = StorageWeakRef((tensor := torch.ones(2**18)).untyped_storage())
         with pytest.raises(dist.DistBackendError, match="timed out"):
             dist.send(tensor, 1, group) if name == "message" else dist.broadcast(tensor, 0, group)
+        dist.destroy_process_group(group)
+        del tensor
+        gc.collect()
+        assert not storage.expired()
+    dist.barrier()
+
+
+@pytest.mark.ranks(*jobs.mpi(3))
+def test_a_round_robin_group_keeps_that_memory_too(device, job, rank):
+    kind = torch_pgx.ProcessGroupRoundRobin
+    options = kind.Options([kind.Child("pgx_mpi", job.options)] * 2, policy="stripes")
+    group = dist.new_group(backend="pgx_round_robin", pg_options=options)
+    jobs.set_timeout(group, 0.1)
+    if rank == 0:
+        storage = StorageWeakRef((tensor := torch.ones(2**19)).untyped_storage())
+        with pytest.raises(dist.DistBackendError, match="timed out"):
+            dist.broadcast(tensor, 0, group)
         dist.destroy_process_group(group)
         del tensor
         gc.collect()

@@ -31,7 +31,6 @@ def test_a_short_soak_is_clean(backend):
     assert (status, report["verdict"], report.get("operations")) == (0, "clean", 6000), report
 
 
-@pytest.mark.slow
 def test_a_short_soak_on_the_doubles_is_clean():
     words = "--operations 3000 --backend pgx_nccl --device sim"
     status, report = soak(words, doubles.ENVIRONMENT)
@@ -65,3 +64,12 @@ def test_200_live_groups_work(device, job, rank):
         case.verify()
     for group, _ in groups:
         dist.destroy_process_group(group)
+
+
+@pytest.mark.ranks(Job(1, None))
+def test_200_live_fake_groups_work():
+    dist.init_process_group("pgx_fake", rank=0, world_size=256, store=dist.HashStore())
+    groups = [dist.new_group(range(size)) for size in range(1, 201)]
+    for size, group in enumerate(groups, 1):
+        dist.all_reduce(tensor := torch.ones(1), group=group)
+        assert tensor == size

@@ -30,9 +30,9 @@ def report(**facts):
         json.dump(facts, file)
 """
 
-FUNNELED = """
-import mpi4py
-mpi4py.rc.thread_level = "funneled"
+AT_A_LOWER_LEVEL = """
+import sys, mpi4py
+mpi4py.rc.thread_level = sys.argv[1]
 from mpi4py import MPI
 import torch, torch.distributed as dist, torch_pgx
 dist.init_process_group("pgx_mpi", init_method="mpi://")
@@ -156,10 +156,11 @@ def test_mpi4py_shares_the_job(script, reports, first):
     assert reports(run(*mpirun(2), PYTHON, path)) == expected
 
 
-def test_at_a_lower_thread_level_shared_memory_works_and_mpi_is_refused():
-    status, output = run(*mpirun(2), PYTHON, "-c", FUNNELED)
+@pytest.mark.parametrize("level", ["single", "funneled", "serialized"])
+def test_at_a_lower_thread_level_shared_memory_works_and_mpi_is_refused(level):
+    status, output = run(*mpirun(2), PYTHON, "-c", AT_A_LOWER_LEVEL, level)
     assert status == 0, output
-    assert output.count("started with MPI_THREAD_FUNNELED") == 2
+    assert output.count(f"started with MPI_THREAD_{level.upper()}") == 2
     assert 'mpi4py.rc.thread_level = "multiple"' in output
 
 

@@ -181,7 +181,7 @@ def test_a_gloo_timeout_ends_the_group(rank):
     group = owning(["gloo"] * 2)
     if rank == 0:
         group._get_backend(CPU)._set_default_timeout(timedelta(milliseconds=100))
-        with pytest.raises(RuntimeError, match="Timed out"):
+        with pytest.raises(dist.DistBackendError, match="Timed out"):
             dist.all_reduce(torch.ones(1), group=group)
         with pytest.raises(dist.DistBackendError, match="no longer be used: child 0 failed"):
             dist.all_reduce(torch.ones(1), group=group)
