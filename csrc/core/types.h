@@ -97,6 +97,11 @@ constexpr size_t roundDown(size_t value, size_t unit) {
   return value / unit * unit;
 }
 
+// At least one, since a call without data still takes a step.
+constexpr size_t chunksOf(size_t bytes, size_t length) {
+  return std::max<size_t>((bytes + length - 1) / length, 1);
+}
+
 // Share `rank` of `bytes` cut into `size` shares of whole cache lines, and so of whole elements.
 inline Bytes share(Bytes bytes, int rank, int size) {
   const size_t length = roundUp((bytes.size() + size - 1) / size, kCacheLine);

@@ -19,10 +19,6 @@ size_t partFor(int size, size_t maxPart, bool network) {
   return std::max(roundDown(part, kCacheLine), kCacheLine);
 }
 
-size_t chunksOf(size_t bytes, size_t length) {
-  return std::max<size_t>((bytes + length - 1) / length, 1);
-}
-
 size_t largestPart(std::span<const Bytes> parts) {
   return std::ranges::max(parts, {}, &Bytes::size).size();
 }

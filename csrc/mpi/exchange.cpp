@@ -43,10 +43,12 @@ std::byte* Exchange::scratch(size_t bytes) {
 }
 
 // MPI counts in int, so a long buffer goes in pieces. An empty one is still a message.
+// They are of equal length: under TCP's BBR, 63 KiB followed by 1 KiB often stalled for 10-100 ms.
 void Exchange::post(int peer, Bytes data, size_t whole, bool receiving) {
   const int tag = static_cast<int>(mix(call_, whole) % kTags);
-  for (size_t offset = 0; offset == 0 || offset < data.size(); offset += piece_) {
-    const Bytes piece = window(data, offset, piece_);
+  const size_t pieces = chunksOf(data.size(), piece_), length = chunksOf(data.size(), pieces);
+  for (size_t index = 0; index < pieces; ++index) {
+    const Bytes piece = window(data, index * length, length);
     if (receiving) {
       expected_.push_back({peer, tag, piece, round_});
     } else {
@@ -64,7 +66,8 @@ MPI_Request* Exchange::track(int peer, uint64_t round) {
 
 void Exchange::complete(uint64_t round) {
   const auto due = [&](const auto& each) { return each.round <= round; };
-  const auto advanced = [this] { return advance(); };
+  // Twice before yielding the core, since a probe that fails may itself bring the message in.
+  const auto advanced = [this] { return advance() || advance(); };
   while (std::ranges::any_of(started_, due) || std::ranges::any_of(expected_, due)) {
     if (spin(advanced, waiter_, crowded_)) {
       continue;
