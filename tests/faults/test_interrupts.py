@@ -78,6 +78,7 @@ def test_ctrl_c_ends_every_wait_for_the_cpu(device, job, rank, name):
 @pytest.mark.ranks(*FORKED, timeout=30)
 def test_ctrl_c_ends_destroying_a_group(device, job, rank):
     group = connected(job, device)
+    all_reduce(group, device)  # on a second child, for which NCCL would connect in the call
     if rank == 0:
         started(group, device)
         press()

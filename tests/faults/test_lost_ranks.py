@@ -38,6 +38,11 @@ def check_refusal(group, device):
         all_reduce(group, device)
 
 
+def second_collective(job):
+    """A child that names the missing ranks does so in its own count."""
+    return "collective 1" if job.name.endswith("turns") else "collective 2"
+
+
 def stay_for(tmp_path, rank, ranks):
     """A rank that left would be a second one to name."""
     (tmp_path / str(rank)).touch()
@@ -50,7 +55,8 @@ def test_a_killed_rank_is_named_with_the_collective(device, job, rank, tmp_path)
     if rank == 2:
         os.kill(os.getpid(), signal.SIGKILL)
     # One that fails at once may do so before the other has made its call.
-    words = r"(?s)all_reduce \(collective \d .*Not seen in collective 2: ranks? (0, |1-)?2\."
+    which = second_collective(job)
+    words = rf"(?s)all_reduce \({which} .*Not seen in {which}: ranks? (0, |1-)?2\."
     with pytest.raises(dist.DistBackendError, match=words):
         all_reduce(group, device)
     check_refusal(group, device)
@@ -142,12 +148,11 @@ def test_over_mpi_a_neighbour_that_left_is_named(device, job, rank):
 def test_a_stopped_rank_is_named_at_the_timeout(device, job, rank, tmp_path):
     dist.all_gather_object(processes := [None] * 3, os.getpid())
     group = connected(job, device, seconds=1.5 if job in jobs.HOSTS else 0.5)
+    words = rf"(?s)all_reduce .*Not seen in {second_collective(job)}: rank 2\."
     if rank == 2:
         os.kill(os.getpid(), signal.SIGSTOP)
     else:
-        with pytest.raises(
-            dist.DistBackendError, match=r"(?s)all_reduce .*seen in collective 2: rank 2\."
-        ):
+        with pytest.raises(dist.DistBackendError, match=words):
             all_reduce(group, device)
         check_refusal(group, device)
         stay_for(tmp_path, rank, [0, 1])

@@ -109,6 +109,7 @@ def test_the_launcher_spans_hosts(tmp_path, in_slurm):
     ]
 
 
+@pytest.mark.slow
 def test_links_refuses_hosts_with_different_numbers_of_ranks(tmp_path):
     if isinstance(hosts := network.shared(), str):
         pytest.skip(hosts)

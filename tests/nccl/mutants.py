@@ -21,7 +21,7 @@ BUILT = doubles.BUILT / "mutants"
 SOURCES = {
     "nccl": [
         f"nccl/{name}.cpp"
-        for name in ("connections", "flight", "lane", "process_group", "watchdog", "work")
+        for name in ("flight", "lane", "connections", "process_group", "watchdog", "work")
     ],
     "mpi": ["mpi/stream_position.h", "mpi/process_group.cpp"],
 }
