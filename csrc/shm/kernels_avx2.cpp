@@ -110,8 +110,10 @@ struct BFloat16 {
   // A NaN survives: it came from a bfloat16 or is the default one, so its lower half is zero.
   PGX_AVX2 static __m256i toNearestEven(Vector value) {
     const __m256i bits = _mm256_castps_si256(value);
-    const __m256i odd = _mm256_and_si256(_mm256_srli_epi32(bits, 16), _mm256_set1_epi32(1));
-    return _mm256_add_epi32(_mm256_add_epi32(bits, odd), _mm256_set1_epi32(0x7fff));
+    // The lowest bit that stays picks what is added, which takes fewer steps than arithmetic on it.
+    const __m256 addends = _mm256_castsi256_ps(_mm256_set1_epi64x(0x8000'00007fff));
+    const __m256 addend = _mm256_permutevar_ps(addends, _mm256_srli_epi32(bits, 16));
+    return _mm256_add_epi32(bits, _mm256_castps_si256(addend));
   }
 };
 
