@@ -15,10 +15,9 @@ FORMAT = Format("torch-pgx links", 1, "link model", "python -m torch_pgx links",
 IN_PLACE = "all_gather_in_place"
 # The measured curve that serves each kind.
 CURVES = {
-    IN_PLACE: IN_PLACE,
-    **{kind: kind for kind in ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")},
-    **{"broadcast": "broadcast", "reduce": "broadcast", "barrier": "all_reduce"},
-    **{"gather": "all_gather", "scatter": "all_gather", "send": "send", "recv": "send"},
+    **{kind: kind for kind in ("all_reduce", "all_gather", IN_PLACE, "reduce_scatter")},
+    **{kind: kind for kind in ("all_to_all", "gather", "scatter", "broadcast", "send")},
+    **{"reduce": "broadcast", "barrier": "all_reduce", "recv": "send"},
 }
 
 Curve = list[tuple[float, float]]  # bytes, microseconds

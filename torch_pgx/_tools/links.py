@@ -100,6 +100,11 @@ def _call(
 ) -> Callable[[], object]:
     if kind == link_model.IN_PLACE:
         return collective("all_gather", whole, whole.chunk(group.size())[group.rank()], group)
+    if kind in ("gather", "scatter"):
+        parts = list(whole.chunk(group.size())) if group.rank() == 0 else None
+        root = {"group_dst" if kind == "gather" else "group_src": 0}
+        part = spare[: len(whole) // group.size()]
+        return partial(getattr(dist, kind), part, parts, group=group, **root)
     if kind != "send":
         return collective(kind, whole, spare, group)
     if (peer := group.rank() ^ 1) == group.size():
