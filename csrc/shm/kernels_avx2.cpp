@@ -214,6 +214,12 @@ PGX_AVX2 void copyLines(std::byte* to, const std::byte* from, size_t bytes) {
 PGX_AVX2 void tradeLines(std::byte* cell, std::byte* taken, const std::byte* given,
                          std::byte* ownTo, const std::byte* ownFrom, size_t bytes) {
   warm(cell, bytes);
+  // The own part runs half a page ahead, in other sets of the L1 cache. On AMD's Zen, lines of one
+  // set evict each other at certain distances, such as 2 MiB + 64 KiB, which cost 40% at 4 MiB.
+  const size_t lead = ownTo == nullptr ? bytes : std::min(2 * KiB, bytes);
+  for (size_t at = 0; ownTo != nullptr && at < lead; at += kCacheLine) {
+    copyLine(ownTo, ownFrom, at, at + kAhead);
+  }
   for (size_t at = 0; at < bytes; at += kCacheLine) {
     const size_t next = at + kAhead;  // the tensors go on in the next step
     __builtin_prefetch(cell + ahead(at, bytes), 1);
@@ -223,8 +229,8 @@ PGX_AVX2 void tradeLines(std::byte* cell, std::byte* taken, const std::byte* giv
     const __m256i high = load256(cell + at + 32);
     storeLine(cell + at, load256(given + at), load256(given + at + 32));
     storeLine(taken + at, low, high);
-    if (ownTo != nullptr) {
-      copyLine(ownTo, ownFrom, at, next);
+    if (at + lead < bytes) {
+      copyLine(ownTo, ownFrom, at + lead, next + lead);
     }
   }
 }
