@@ -1,7 +1,7 @@
 // Copies and floating-point sums with AVX2 and F16C, one cache line at a time.
 //
-// These loops wait for memory or for another core's cache, not for arithmetic. So they prefetch,
-// which makes them faster than memcpy here, and wider vectors would gain nothing.
+// These loops wait for memory or for another core's cache, not for arithmetic. So wider vectors
+// would gain nothing.
 #if defined(__x86_64__)
 
 #include <immintrin.h>
@@ -15,6 +15,18 @@ namespace pgx::shm {
 namespace {
 
 constexpr size_t kAhead = 16 * kCacheLine;
+constexpr int kRead = 0, kWrite = 1;
+
+// Prefetching made these loops faster than memcpy on a Xeon. On an EPYC it gets in the way of the
+// processor's own, and costs up to 15%.
+const bool kPrefetches = (__builtin_cpu_init(), !__builtin_cpu_is("amd"));
+
+template <int kIntent>
+[[gnu::always_inline]] PGX_AVX2 inline void prefetch(const std::byte* line) {
+  if (kPrefetches) {
+    __builtin_prefetch(line, kIntent);
+  }
+}
 
 // A loop prefetches `kAhead` in front of itself, but not past the end of shared memory, where the
 // lines may be in use by another core. `warm` fetches the lines that it starts on.
@@ -42,8 +54,8 @@ PGX_AVX2 void storeLine(std::byte* to, __m256i low, __m256i high) {
 }
 
 PGX_AVX2 void copyLine(std::byte* to, const std::byte* from, size_t at, size_t next) {
-  __builtin_prefetch(from + next);
-  __builtin_prefetch(to + next, 1);
+  prefetch<kRead>(from + next);
+  prefetch<kWrite>(to + next);
   storeLine(to + at, load256(from + at), load256(from + at + 32));
 }
 
@@ -145,10 +157,10 @@ PGX_AVX2 void sum(const Reducer& reducer, std::byte* to, size_t bytes) {
   for (size_t at = 0; at < bytes; at += kCacheLine) {
     const size_t next = ahead(at, bytes);
     typename Format::Vector totals[kVectors], values[kVectors];
-    __builtin_prefetch(sources[0] + next, 1);
+    prefetch<kWrite>(sources[0] + next);
     loadLine<Format, reduction>(sources[0] + at, factors, totals);
     for (size_t source = 1; source < count; ++source) {
-      __builtin_prefetch(sources[source] + next, 1);
+      prefetch<kWrite>(sources[source] + next);
       loadLine<Format, reduction>(sources[source] + at, factors + source, values);
       for (int v = 0; v < kVectors; ++v) {
         totals[v] += values[v];
@@ -166,7 +178,7 @@ PGX_AVX2 void sum(const Reducer& reducer, std::byte* to, size_t bytes) {
         storeLine(sources[source] + at, low, high);
       }
     } else {
-      __builtin_prefetch(to + next, 1);
+      prefetch<kWrite>(to + next);
       storeLine(to + at, low, high);
     }
   }
@@ -222,9 +234,9 @@ PGX_AVX2 void tradeLines(std::byte* cell, std::byte* taken, const std::byte* giv
   }
   for (size_t at = 0; at < bytes; at += kCacheLine) {
     const size_t next = at + kAhead;  // the tensors go on in the next step
-    __builtin_prefetch(cell + ahead(at, bytes), 1);
-    __builtin_prefetch(given + next);
-    __builtin_prefetch(taken + next, 1);
+    prefetch<kWrite>(cell + ahead(at, bytes));
+    prefetch<kRead>(given + next);
+    prefetch<kWrite>(taken + next);
     const __m256i low = load256(cell + at);
     const __m256i high = load256(cell + at + 32);
     storeLine(cell + at, load256(given + at), load256(given + at + 32));
@@ -256,12 +268,12 @@ PGX_AVX2 void tradeLinesPastCaches(std::byte* cell, std::byte* taken, const std:
                                    std::byte* ownTo, const std::byte* ownFrom, size_t bytes) {
   warm(cell, bytes);
   for (size_t at = 0; at < bytes; at += kCacheLine) {
-    __builtin_prefetch(cell + ahead(at, bytes), 1);
-    __builtin_prefetch(given + at + kAhead);
+    prefetch<kWrite>(cell + ahead(at, bytes));
+    prefetch<kRead>(given + at + kAhead);
     streamLine(taken + at, cell + at);
     storeLine(cell + at, load256(given + at), load256(given + at + 32));
     if (ownTo != nullptr) {
-      __builtin_prefetch(ownFrom + at + kAhead);
+      prefetch<kRead>(ownFrom + at + kAhead);
       streamLine(ownTo + at, ownFrom + at);
     }
   }
