@@ -122,7 +122,7 @@ void HostCollectives::broadcast(Bytes data, int root) {
     const Bytes piece = window(data, offset, length);
     std::byte* const slot = segment_->slot(root, step_ + 1).data();
     if (rank_ == root) {
-      copyBytes(slot, piece.data(), piece.size());
+      filler_.fill(slot, piece);
     }
     step();
     if (rank_ != root) {

@@ -7,6 +7,7 @@
 
 #include "core/health.h"
 #include "core/transport.h"
+#include "shm/filler.h"
 #include "shm/segment.h"
 
 namespace pgx::shm {
@@ -84,6 +85,7 @@ class HostCollectives final : public Collectives {
   const int size_;
   const size_t part_;
   uint64_t step_ = 0;
+  Filler filler_;
 
   // Of the running collective.
   const Collective* collective_ = nullptr;

@@ -18,7 +18,7 @@ constexpr size_t kAhead = 16 * kCacheLine;
 constexpr int kRead = 0, kWrite = 1;
 
 // Prefetching made these loops faster than memcpy on a Xeon. On an EPYC it gets in the way of the
-// processor's own, and costs up to 15%.
+// processor's own, and costs up to 15% in all but a plain copy.
 const bool kPrefetches = (__builtin_cpu_init(), !__builtin_cpu_is("amd"));
 
 template <int kIntent>
@@ -219,7 +219,10 @@ Kernel choose(const Reducer& reducer) {
 PGX_AVX2 void copyLines(std::byte* to, const std::byte* from, size_t bytes) {
   warm(to, bytes);
   for (size_t at = 0; at < bytes; at += kCacheLine) {
-    copyLine(to, from, at, ahead(at, bytes));
+    const size_t next = ahead(at, bytes);
+    __builtin_prefetch(from + next);
+    __builtin_prefetch(to + next, kWrite);
+    storeLine(to + at, load256(from + at), load256(from + at + 32));
   }
 }
 

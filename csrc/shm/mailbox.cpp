@@ -143,7 +143,7 @@ bool Mailbox::write(int peer, Packet::Type type, const Envelope& envelope, Bytes
     place(written, Packet::Padding, padding - sizeof(Packet));
   }
   Packet* packet = place(written + padding, type, data.size());
-  copyBytes(reinterpret_cast<std::byte*>(packet + 1), data.data(), data.size());
+  peers_[peer].filler.fill(reinterpret_cast<std::byte*>(packet + 1), data);
   ring.written.store(end, std::memory_order_release);
   segment_->mailBell(peer).ring();
   return true;
