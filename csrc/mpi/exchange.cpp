@@ -23,6 +23,9 @@ void Exchange::giveUp() {
   for (MPI_Request& request : requests_) {
     abandon(request);
   }
+  requests_.clear();
+  started_.clear();
+  expected_.clear();
   scratch_.release();
   scratchBytes_ = 0;
 }

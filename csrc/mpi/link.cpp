@@ -103,8 +103,7 @@ bool MpiLink::poll(Listener& listener) {
   return sends_.remove_if(reaped) + receives_.remove_if(reaped) > 0 || arrived;
 }
 
-// It probes, since a receive from any source would have to be cancelled in the end. With MPICH
-// 4.0, doing that let a later group's receive complete with the wrong contents.
+// It probes, since a receive from any source would have to be cancelled in the end.
 bool MpiLink::pollInbox(Listener& listener) {
   int over = 0;
   MPI_Status status;

@@ -178,7 +178,8 @@ Communicator::Communicator(const std::vector<int>& members, int tag) {
 
 // A peer may have sent a message that this rank never received. Open MPI keeps one that arrives
 // for a freed communicator, and delivers it to the next with the same identifier. So a communicator
-// is freed only after many later ones have retired.
+// is freed only after many later ones have retired. MPICH also keeps one that arrived before, so
+// a communicator that still has one is never freed.
 Communicator::~Communicator() {
   constexpr size_t kRetired = 64;
   static std::mutex mutex;
@@ -186,7 +187,11 @@ Communicator::~Communicator() {
   const std::lock_guard lock(mutex);
   retired.push_back(handle_);
   if (retired.size() > kRetired && !finalized()) {
-    MPI_Comm_free(&retired.front());
+    int unread = 0;
+    MPI_Iprobe(MPI_ANY_SOURCE, MPI_ANY_TAG, retired.front(), &unread, MPI_STATUS_IGNORE);
+    if (unread == 0) {
+      MPI_Comm_free(&retired.front());
+    }
     retired.pop_front();
   }
 }

@@ -108,6 +108,18 @@ def test_a_message_that_was_never_received_dies_with_its_group(job, rank):
         assert inbox == 5
 
 
+@pytest.mark.ranks(*jobs.mpi(3), backend=None)
+def test_a_message_that_was_never_received_reaches_no_much_later_group(device, job, rank):
+    jobs.init(job)
+    group = jobs.new_group(job)
+    if rank == 0:
+        dist.send(torch.ones(1), 1, group)
+    for _ in range(40):
+        dist.barrier(group)
+        dist.destroy_process_group(group)
+        Case(group := jobs.new_group(job), device).start("batch_isend_irecv").verify()
+
+
 def test_destroy_finishes_collectives_and_ends_receives(job, rank):
     jobs.init(job)
     group = jobs.new_group(job)

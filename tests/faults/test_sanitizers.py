@@ -26,8 +26,8 @@ FAULTS = {
         "ThreadSanitizer: data race",
     ),
     "address,undefined": (
-        "copyBytes(piece.data(), slot, piece.size());",
-        "copyBytes(piece.data(), slot, piece.size() + 4);",
+        "copyBytes(taken.data() + done, cell + done, taken.size() - done);",
+        "copyBytes(taken.data() + done, cell + done, taken.size() - done + 4 * !taken.empty());",
         "AddressSanitizer: heap-buffer-overflow",
     ),
 }
