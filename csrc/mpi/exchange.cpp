@@ -33,6 +33,7 @@ void Exchange::giveUp() {
 void Exchange::begin(const Collective& collective) {
   requireRunning();
   call_ = mix(mix(groupTag_, ++sequence_), std::bit_cast<uint64_t>(collective.signature));
+  firstRound_ = round_;
   timeout_ = collective.timeout;
   waiter_ = collective.waiter;
 }
@@ -86,7 +87,8 @@ void Exchange::complete(uint64_t round) {
 }
 
 bool Exchange::serveUntil(c10::function_ref<bool()> ready) {
-  const auto served = [&] { return ready() || advance(); };
+  // The first step inside the host compares the neighbours' calls, and can say more.
+  const auto served = [&] { return ready() || advance(round_ == firstRound_); };
   while (spin(served, waiter_, crowded_) || sleepUntil(served)) {
     if (ready()) {
       return true;
@@ -99,41 +101,45 @@ bool Exchange::serveUntil(c10::function_ref<bool()> ready) {
   return false;
 }
 
-bool Exchange::advance() {
-  const bool started = startArrived();
+bool Exchange::advance(bool lenient) {
+  const bool started = startArrived(lenient);
   return reap() || started;
 }
 
-bool Exchange::startArrived() {
+bool Exchange::startArrived(bool lenient) {
   std::fill(silent_.begin(), silent_.end(), false);
-  return 0 < std::erase_if(expected_, [&](const Expected& next) {
-           int arrived = 0;
-           MPI_Status status;
-           if (!silent_[next.peer]) {
-             check(MPI_Iprobe(next.peer, MPI_ANY_TAG, communicator_, &arrived, &status),
-                   "MPI_Iprobe");
-           }
-           if (arrived == 0) {
-             silent_[next.peer] = true;
-             return false;
-           }
-           int bytes = 0;
-           MPI_Get_count(&status, MPI_BYTE, &bytes);
-           if (bytes != std::ssize(next.data) || status.MPI_TAG != next.tag) {
-             whileWaiting();  // it may have more to say
-             // The peer finds out from this rank's messages, which may still wait for a connection.
-             sleepUntil([&] { return reap(), requests_.empty(); });
-             throw Failure(
-                 "the ranks disagree: rank " + std::to_string(next.peer) +
-                 " called another collective, or this one with another size, dtype, root or "
-                 "reduction. Every rank must call the same collectives in the same order. To see "
-                 "what each rank called, set compare_calls=True in the options.");
-           }
-           check(MPI_Irecv(next.data.data(), bytes, MPI_BYTE, next.peer, next.tag, communicator_,
-                           track(next.peer, next.round)),
-                 "MPI_Irecv");
-           return true;
-         });
+  const auto start = [&](const Expected& next) {
+    int arrived = 0, bytes = 0;
+    MPI_Status status;
+    if (!silent_[next.peer]) {
+      check(MPI_Iprobe(next.peer, MPI_ANY_TAG, communicator_, &arrived, &status), "MPI_Iprobe");
+    }
+    if (arrived != 0) {
+      MPI_Get_count(&status, MPI_BYTE, &bytes);
+      if (bytes == std::ssize(next.data) && status.MPI_TAG == next.tag) {
+        check(MPI_Irecv(next.data.data(), bytes, MPI_BYTE, next.peer, next.tag, communicator_,
+                        track(next.peer, next.round)),
+              "MPI_Irecv");
+        return true;
+      }
+      if (!lenient) {
+        disagreeWith(next.peer);
+      }
+    }
+    silent_[next.peer] = true;
+    return false;
+  };
+  return std::erase_if(expected_, start) > 0;
+}
+
+void Exchange::disagreeWith(int peer) {
+  whileWaiting();  // it may have more to say
+  // The peer finds out from this rank's messages, which may still wait for a connection.
+  sleepUntil([&] { return reap(), requests_.empty(); });
+  throw Failure("the ranks disagree: rank " + std::to_string(peer) +
+                " called another collective, or this one with another size, dtype, root or "
+                "reduction. Every rank must call the same collectives in the same order. To see "
+                "what each rank called, set compare_calls=True in the options.");
 }
 
 bool Exchange::reap() {

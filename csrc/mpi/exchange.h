@@ -47,8 +47,10 @@ class Exchange {
   };
 
   void post(int peer, Bytes data, size_t whole, bool receiving);
-  bool advance();
-  bool startArrived();
+  // If `lenient`, a message that does not fit is left for a later call to report.
+  bool advance(bool lenient = false);
+  bool startArrived(bool lenient);
+  [[noreturn]] void disagreeWith(int peer);
   bool reap();
   MPI_Request* track(int peer, uint64_t round);
   std::vector<int> missingPeers() const;
@@ -64,6 +66,7 @@ class Exchange {
   uint64_t sequence_ = 0;
   uint64_t call_ = 0;
   uint64_t round_ = 1;
+  uint64_t firstRound_ = 1;  // of the running collective
   Timeout timeout_{0};
   Waiter waiter_ = Waiter::Caller;
 

@@ -3,6 +3,7 @@
 import json
 import os
 import socket
+import time
 
 import pytest
 import torch
@@ -66,7 +67,9 @@ def test_a_mean_of_large_halves_does_not_overflow():
 
 @pytest.mark.ranks(jobs.HOSTS[0])
 def test_neighbours_that_disagree_are_named_by_their_ranks_in_the_group(job, rank):
-    group = jobs.new_group(job, seconds=0.3)
+    """Rank 2 hears from the other host, which also disagrees with it, before rank 0 has come."""
+    group = jobs.new_group(job, seconds=1.5)
+    time.sleep(0.3 * (rank == 0))
     words = (
         "waiting for rank" if rank % 2 else r"(?s)rank 0: .*400000 bytes.*rank 2: .*400004 bytes"
     )
