@@ -1,7 +1,9 @@
 """Many operations, and many groups. The whole million is for `python -m torch_pgx soak`."""
 
 import json
+import os
 import random
+import threading
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from tests import doubles, jobs
 from tests.commands import PYTHON, run
 from tests.conformance.operations import Case
 from tests.faults.helpers import FORKED
+from torch_pgx._tools.soak import _Census, _census, _verdict
 from torch_pgx._tools.soak_operations import Operations, WrongValue
 from torch_pgx.testing import Job
 
@@ -35,6 +38,25 @@ def test_a_short_soak_on_the_doubles_is_clean():
     words = "--operations 3000 --backend pgx_nccl --device sim"
     status, report = soak(words, doubles.ENVIRONMENT)
     assert (status, report["verdict"], report.get("operations")) == (0, "clean", 3000), report
+
+
+LEAKS = {
+    "memory": lambda _: torch.ones(2**23),
+    "device_memory": lambda device: torch.ones(2**19, device=device),
+    "threads": lambda _: threading.Thread(target=threading.Event().wait, daemon=True).start(),
+    "descriptors": lambda _: os.pipe(),
+}
+
+
+@pytest.mark.ranks(*jobs.nccl(1))
+@pytest.mark.parametrize("name", LEAKS)
+def test_soak_notices_each_kind_of_leak(device, name):
+    torch.ones(1, device=device).item()  # starts the stream's thread
+    before = _census(device)
+    _kept = LEAKS[name](device)
+    growth = getattr(_census(device), name) - getattr(before, name)
+    report, _, status = _verdict([_Census(0, 0, 0, 0)._replace(**{name: growth})], 1, 1, 1.0)
+    assert (status, report["verdict"]) == (1, "leak")
 
 
 @pytest.mark.ranks(Job(1, None))
