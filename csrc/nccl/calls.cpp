@@ -285,7 +285,7 @@ void requireSupport(const Request& request, int rank, const Library& library) {
   for (const Operation& operation : request.operations) {
     const Signature& signature = operation.signature;
     require(signature.kind != Kind::SparseAllReduce, operation,
-            "NCCL cannot reduce a sparse tensor. Staged to_dense() first.");
+            "NCCL cannot reduce a sparse tensor. Call to_dense() first.");
     require(signature.kind != Kind::Barrier || !request.batch, operation,
             "it cannot be part of a coalescing block.");
     if (signature.reduction != Reduction::None) {

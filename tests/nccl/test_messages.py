@@ -117,9 +117,9 @@ REFUSED = {
     "NCCL has no tags": lambda t: batch((dist.isend, t, 1), (dist.irecv, t, 1, None, 1)),
     "is written to": lambda t: batch((dist.isend, t, 1), (dist.irecv, t[:1].expand(5), 1)),
     "cannot be part of a coalescing block": lambda t: in_a_block(t.device, dist.barrier),
-    "cannot reduce a sparse tensor": lambda t: jobs.backend_of(dist.group.WORLD).allreduce(
-        [t.cpu().to_sparse()]
-    ),
+    "cannot reduce a sparse tensor. Call to_dense": lambda t: jobs.backend_of(
+        dist.group.WORLD
+    ).allreduce([t.cpu().to_sparse()]),
     "NCCL cannot reduce int16": lambda t: dist.all_reduce(t.short()),
     "NCCL has no BXOR of int32": lambda t: dist.all_reduce(t.int(), dist.ReduceOp.BXOR),
     'on cpu. Move it to .* or use the backend "pgx"': lambda t: jobs.backend_of(
