@@ -147,12 +147,14 @@ void History::writeAll(const std::string& folder, bool onlyNews) {
 
 void History::write(const std::string& folder, int rank) {
   const Logbook::Copy copy = log.copy(rank);
+  const std::chrono::nanoseconds now = std::chrono::system_clock::now().time_since_epoch();
   const std::string path = c10::str(folder, "/", setup_.token, "-", rank, ".json");
   const std::string draft = c10::str(path, ".", rank_, "-", gettid(), ".draft");
   std::ofstream out(draft);
   out.imbue(std::locale::classic());
   out << "{" << setup_.header << R"(, "rank": )" << rank << R"(, "present": )" << std::boolalpha
-      << copy.present << R"(, "collectives": )" << copy.called << R"(, "calls": [)";
+      << copy.present << R"(, "collectives": )" << copy.called << R"(, "written_ns": )"
+      << now.count() << R"(, "calls": [)";
   for (const char* gap = "\n"; const auto& [entry, state] : copy.entries) {
     writeEntry(out << std::exchange(gap, ",\n"), entry, state);
   }

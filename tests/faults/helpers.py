@@ -1,3 +1,5 @@
+import contextlib
+import subprocess
 import time
 from datetime import timedelta
 
@@ -51,6 +53,24 @@ def receive(group, device, source):
     dist.irecv(torch.ones(8, device=device), source, group).wait(LONG)
 
 
-def await_files(*paths):
-    while not all(path.exists() for path in paths):
+def stay_for(folder, rank, ranks):
+    """Waits until `ranks` have come here too, and leaves no trace in any group's history."""
+    folder.mkdir(exist_ok=True)
+    (folder / str(rank)).touch()
+    while not all((folder / str(each)).exists() for each in ranks):
         time.sleep(0.01)
+
+
+@contextlib.contextmanager
+def cut(rail, here):
+    """This host's packets are dropped without a word."""
+    queue = ["dev", rail, "root"]
+    time.sleep(0.2)  # for the last messages before it
+    if here:
+        subprocess.run(["tc", "qdisc", "add", *queue, "pfifo", "limit", "0"], check=True)
+    time.sleep(0.2)
+    try:
+        yield
+    finally:
+        if here:
+            subprocess.run(["tc", "qdisc", "delete", *queue], check=True)

@@ -1,10 +1,8 @@
 """A rank is killed, stopped or late, or its link is cut. No test needs the default timeout."""
 
-import contextlib
 import gc
 import os
 import signal
-import subprocess
 import time
 from unittest import mock
 
@@ -22,10 +20,11 @@ from tests.faults.helpers import (
     OVER_GLOO,
     OVER_MPI,
     all_reduce,
-    await_files,
     connected,
+    cut,
     meet,
     receive,
+    stay_for,
 )
 from tests.nccl.helpers import gpu, needs_doubles
 from torch_pgx import _host
@@ -43,12 +42,6 @@ def second_collective(job):
     return "collective 1" if job.name.endswith("turns") else "collective 2"
 
 
-def stay_for(tmp_path, rank, ranks):
-    """A rank that left would be a second one to name."""
-    (tmp_path / str(rank)).touch()
-    await_files(*(tmp_path / str(each) for each in ranks))
-
-
 @pytest.mark.ranks(*FORKED, *OVER_GLOO, **KILLED)
 def test_a_killed_rank_is_named_with_the_collective(device, job, rank, tmp_path):
     group = connected(job, device)
@@ -60,7 +53,7 @@ def test_a_killed_rank_is_named_with_the_collective(device, job, rank, tmp_path)
     with pytest.raises(dist.DistBackendError, match=words):
         all_reduce(group, device)
     check_refusal(group, device)
-    stay_for(tmp_path, rank, [0, 1])
+    stay_for(tmp_path, rank, [0, 1])  # a rank that left would be a second one to name
 
 
 @pytest.mark.ranks(*FORKED, **KILLED)
@@ -180,21 +173,6 @@ def test_a_late_rank_of_another_host_is_named_by_nccl(device, job, rank):
         with pytest.raises(dist.DistBackendError, match=r"Not seen in collective 2: rank 1\."):
             all_reduce(group, device)
     meet(device)
-
-
-@contextlib.contextmanager
-def cut(rail, here):
-    """This host's packets are dropped without a word."""
-    queue = ["dev", rail, "root"]
-    time.sleep(0.2)  # for the last messages before it
-    if here:
-        subprocess.run(["tc", "qdisc", "add", *queue, "pfifo", "limit", "0"], check=True)
-    time.sleep(0.2)
-    try:
-        yield
-    finally:
-        if here:
-            subprocess.run(["tc", "qdisc", "delete", *queue], check=True)
 
 
 @pytest.mark.ranks(jobs.HOSTS[2])

@@ -13,6 +13,9 @@ Verdict = tuple[Finding, list[int]]  # with the ranks at fault
 # Kinds whose sizes may differ between ranks.
 _UNEVEN = ("all_to_all", "gather", "scatter")
 
+# A running job always has calls pending, and pgx_nccl learns of their end only every 100 ms.
+_OVERDUE_NS = 10**9
+
 
 @dataclass(frozen=True)
 class Wait:
@@ -21,9 +24,21 @@ class Wait:
     call: Call
     awaited: list[int]  # those who have not done their part
 
+    @property
+    def place(self) -> str:
+        return self.group.locate(self.rank, self.call)
+
+    @property
+    def overdue(self) -> bool:
+        written = self.group.rings[self.rank].written_ns
+        # A round-robin group learns of a call's end only if its handle is asked.
+        known = written is not None and self.group.backend != "pgx_round_robin"
+        waited = (written or 0) - self.call.time_ns
+        return self.call.state == "failed" or (known and waited >= _OVERDUE_NS)
+
     def act(self) -> tuple[int, str, None]:
         whom = f" for {spell_ranks(self.awaited)}" if self.awaited else ""
-        return self.rank, f"waits{whom} in {self.group.locate(self.call)}", None
+        return self.rank, f"waits{whom} in {self.place}", None
 
 
 def diagnose(groups: list[Group]) -> Verdict | None:
@@ -148,10 +163,8 @@ def _stuck(groups: list[Group]) -> Verdict | None:
     awaited = {rank for wait in blocked for rank in wait.awaited}
     if missing := sorted(awaited - {wait.rank for wait in blocked} if blocked else dead):
         first = next((w for w in blocked if missing[0] in w.awaited), waits[0])
-        summary = (
-            f"{spell_ranks(missing).capitalize()} did not {'join' if blocked else 'finish'} "
-            f"{first.group.locate(first.call)}."
-        )
+        verb = "join" if blocked else "finish"
+        summary = f"{spell_ranks(missing).capitalize()} did not {verb} {first.place}."
         acts = [act for act in acts if act[0] not in missing]
         acts += [(rank, _last_seen(groups, rank), None) for rank in missing]
         advice = "Look there for an error, a slow step, or a branch that skips the call."
@@ -161,8 +174,11 @@ def _stuck(groups: list[Group]) -> Verdict | None:
         summary = f"{spell_ranks(ranks).capitalize()} wait for each other."
         advice = "Ranks that share groups or messages must call them in one order."
         return finding("cycle", summary, acts, advice), ranks
-    if any(wait.call.state == "failed" or wait.group.backend == "pgx_nccl" for wait in waits):
-        summary = f"No rank is missing, yet {waits[0].group.locate(waits[0].call)} did not end."
+    if overdue := [wait for wait in waits if wait.overdue]:
+        # Which child it was says which rail to look at.
+        first = next((wait for wait in overdue if wait.group.parents), overdue[0])
+        child = f" on child {first.group.name.rpartition('.')[2]}" * bool(first.group.parents)
+        summary = f"No rank is missing, yet {first.place} did not end{child}."
         advice = "Look for a link that is down, a device that hangs, or a process that is stopped."
         return finding("stalled", summary, acts, advice), []
     return None
@@ -177,4 +193,4 @@ def _last_seen(groups: list[Group], rank: int) -> str:
     if not calls:
         return f"{state}, and had made no call"
     group, call = max(calls, key=lambda each: each[1].time_ns)
-    return f"{state}, and last called {group.locate(call)}"
+    return f"{state}, and last called {group.locate(rank, call)}"

@@ -35,6 +35,7 @@ class Ring:
     present: bool
     collectives: int
     calls: list[Call]
+    written_ns: int | None
 
     @property
     def failed(self) -> bool:
@@ -47,6 +48,8 @@ class Group:
     backend: str
     members: Sequence[int]
     rings: dict[int, Ring] = field(default_factory=dict)  # by global rank
+    # The round-robin groups that own this one. There is one for each type of device.
+    parents: list["Group"] = field(default_factory=list)
 
     def spell(self, call: Call) -> str:
         text = " ".join(
@@ -61,9 +64,21 @@ class Group:
         text += f", tag {call.tag}" * bool(call.tag)
         return text + f", {call.operations} operations" * (call.operations > 1)
 
-    def locate(self, call: Call) -> str:
-        number = f"collective {call.sequence} of " * bool(call.sequence)
-        return f'{self.spell(call)} ({number}group "{self.name}")'
+    def locate(self, rank: int, call: Call) -> str:
+        """In the user's terms: a child has its own count, and may have only a stripe."""
+        if not call.sequence:
+            return f'{self.spell(call)} (group "{(self.parents or [self])[0].name}")'
+        earlier = [
+            (parent, each)
+            for parent in self.parents
+            if rank in parent.rings
+            for each in parent.rings[rank].calls
+            if each.time_ns < call.time_ns
+        ]
+        parent, cause = max(earlier, key=lambda each: each[1].time_ns, default=(self, call))
+        if parent is not self and cause.kind == call.kind:
+            return parent.locate(rank, cause)
+        return f'{self.spell(call)} (collective {call.sequence} of group "{self.name}")'
 
 
 def files_in(path: Path) -> list[Path]:
@@ -88,6 +103,9 @@ def read(files: Sequence[Path]) -> list[Group]:
             _add(groups, FORMAT.read(path))
         except ValueError as error:
             raise UsageError(f"cannot read {path}: {error}") from None
+    wrappers = [group for group in groups.values() if group.backend == "pgx_round_robin"]
+    for group in groups.values():
+        group.parents = [each for each in wrappers if each.name == group.name.rpartition(".")[0]]
     return list(groups.values())
 
 
@@ -107,10 +125,14 @@ def _add(groups: dict[str, Group], content: dict[str, Any]) -> None:
     rank = _member(content, "rank", int)
     if not 0 <= rank < size or not all(ANY <= (call.root or 0) < size for call in calls):
         raise ValueError(f"it names a rank that a group of {size} does not have.")
-    ring = Ring(_member(content, "present", bool), _member(content, "collectives", int), calls)
+    written = _member(content, "written_ns", int) if "written_ns" in content else None
+    present, collectives = _member(content, "present", bool), _member(content, "collectives", int)
+    ring = Ring(present, collectives, calls, written)
     # Of two copies of a ring, as from two folders, the later one counts.
     copies = [ring, group.rings.get(members[rank], ring)]
-    group.rings[members[rank]] = max(copies, key=lambda each: each.collectives)
+    group.rings[members[rank]] = max(
+        copies, key=lambda each: (each.collectives, each.written_ns or 0)
+    )
 
 
 def _member(content: Any, name: str, kind: Any) -> Any:
