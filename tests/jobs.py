@@ -176,7 +176,7 @@ def thresholds(job):
         sizes += [32 * layout["slot"]] if cap else []  # where a broadcast reaches full steps
         sizes += [layout["uncached"] // size, layout["uncached"]] if cap else []
         return sorted({64, *sizes, size * layout["part"], 2 * layout["slot"]})
-    part = cap or (252 if job in HOSTS else 512) * 1024
+    part = cap or (252 if "hosts" in job.name else 512) * 1024
     sizes = [4000, min(part, 65536 // size), part, size * part]
     # The last ones are a broadcast's chunk and, when shrunk, the most in one MPI message.
     return sorted({*sizes, 4 * part, 8 * cap or part})

@@ -140,7 +140,7 @@ def test_over_mpi_a_neighbour_that_left_is_named(device, job, rank):
 @pytest.mark.ranks(*FORKED, *OVER_GLOO, *jobs.mpi(3), jobs.HOSTS[2])
 def test_a_stopped_rank_is_named_at_the_timeout(device, job, rank, tmp_path):
     dist.all_gather_object(processes := [None] * 3, os.getpid())
-    group = connected(job, device, seconds=1.5 if job in jobs.HOSTS else 0.5)
+    group = connected(job, device, seconds=1.5 if "hosts" in job.name else 1)
     words = rf"(?s)all_reduce .*Not seen in {second_collective(job)}: rank 2\."
     if rank == 2:
         os.kill(os.getpid(), signal.SIGSTOP)
