@@ -93,7 +93,7 @@ auto bindManaged(py::module_& module) {
                                    std::move(token), std::move(header), store.value_or(nullptr)});
            })
       .def_static(
-          "_write_histories", [](const std::string& folder) { History::writeAll(folder, false); },
+          "_write_histories", [](const std::string& folder) { History::writeAll(folder); },
           WithoutGil());
 }
 

@@ -26,7 +26,7 @@ std::future<std::string> askStore(std::function<std::string()> question) {
 }
 
 void writeEntry(std::ostream& out, const Logbook::Entry& entry, Logbook::State state) {
-  static constexpr const char* kStates[] = {"pending", "done", "failed", "disagreed"};
+  static constexpr const char* kStates[] = {"pending", "done", "failed", "disagreed", "unwatched"};
   const Signature& signature = entry.signature;
   const bool rooted = hasRoot(signature.kind) || isMessage(signature.kind);
   out << R"({"sequence": )" << entry.sequence << R"(, "kind": ")" << name(signature.kind)
@@ -108,12 +108,13 @@ std::vector<int> History::missingFrom(uint64_t sequence) {
 std::string History::annotate(const std::string& error, uint64_t sequence) {
   const std::lock_guard lock(mutex_);
   if (!advice_) {
+    log.noteFailure(error.find("imed out") != std::string::npos);  // Gloo's has a capital T
     const std::vector<int> missing = sequence == 0 ? std::vector<int>() : missingFrom(sequence);
     advice_ = missing.empty()
                   ? ""
                   : c10::str("\nNot seen in collective ", sequence, ": ", spellRanks(missing), ".");
     try {
-      writeAll(setup_.folder, true);
+      writeNews(setup_.folder);
       *advice_ +=
           "\nFor the call at fault, run: python -m torch_pgx check --history " + setup_.folder;
     } catch (const Failure& failure) {
@@ -125,7 +126,8 @@ std::string History::annotate(const std::string& error, uint64_t sequence) {
   return error.ends_with(*advice_) ? error : error + *advice_;
 }
 
-void History::writeAll(const std::string& folder, bool onlyNews) {
+// Makes the folder, and returns the open groups.
+std::vector<std::shared_ptr<History>> History::prepare(const std::string& folder) {
   std::vector<std::shared_ptr<History>> open;
   {
     const std::lock_guard lock(shelf->mutex);
@@ -135,26 +137,55 @@ void History::writeAll(const std::string& folder, bool onlyNews) {
   std::error_code ignored;  // it shows when a file is opened
   std::filesystem::create_directories(std::filesystem::path(folder).parent_path(), ignored);
   mkdir(folder.c_str(), 0700);
-  for (const auto& history : open) {
-    // All ranks of a host may be here at once, and need not each write every file.
+  return open;
+}
+
+void History::writeAll(const std::string& folder) {
+  for (const auto& history : prepare(folder)) {
     for (const int rank : history->log.readable()) {
-      if (!onlyNews || history->log.claimNews(rank) || rank == history->rank_) {
+      history->write(folder, rank);
+    }
+  }
+}
+
+// All ranks of a host may be here at once, and need not each write every file. But none may leave
+// before the files exist: when it raises, the launcher kills the others.
+void History::writeNews(const std::string& folder) {
+  const auto open = prepare(folder);
+  std::vector<std::tuple<History*, int, uint64_t>> byOthers;
+  for (const auto& history : open) {
+    for (const int rank : history->log.readable()) {
+      if (const uint64_t edition = history->log.edition(rank); history->log.claim(rank, edition)) {
         history->write(folder, rank);
+        history->log.noteSaved(rank, edition);
+      } else {
+        byOthers.emplace_back(history.get(), rank, edition);
       }
+    }
+  }
+  const auto deadline = Clock::now() + 500ms;
+  for (const auto& [history, rank, edition] : byOthers) {
+    while (!history->log.saved(rank, edition) && Clock::now() < deadline) {
+      std::this_thread::sleep_for(1ms);
+    }
+    // A neighbour's copy of this rank's own ring may lack the failure.
+    if (rank == history->rank_ || !history->log.saved(rank, edition)) {
+      history->write(folder, rank);
+      history->log.noteSaved(rank, edition);
     }
   }
 }
 
 void History::write(const std::string& folder, int rank) {
   const Logbook::Copy copy = log.copy(rank);
-  const std::chrono::nanoseconds now = std::chrono::system_clock::now().time_since_epoch();
   const std::string path = c10::str(folder, "/", setup_.token, "-", rank, ".json");
   const std::string draft = c10::str(path, ".", rank_, "-", gettid(), ".draft");
   std::ofstream out(draft);
   out.imbue(std::locale::classic());
   out << "{" << setup_.header << R"(, "rank": )" << rank << R"(, "present": )" << std::boolalpha
       << copy.present << R"(, "collectives": )" << copy.called << R"(, "written_ns": )"
-      << now.count() << R"(, "calls": [)";
+      << Logbook::now() << R"(, "failed_ns": )" << copy.failedAt << R"(, "timed_out": )"
+      << copy.timedOut << R"(, "calls": [)";
   for (const char* gap = "\n"; const auto& [entry, state] : copy.entries) {
     writeEntry(out << std::exchange(gap, ",\n"), entry, state);
   }

@@ -45,11 +45,13 @@ class History : public std::enable_shared_from_this<History> {
   // are missing from the collective, if `sequence` names one, and where the files are.
   std::string annotate(const std::string& error, uint64_t sequence);
   // Writes a file for each open group and each rank whose ring it can read. Throws Failure.
-  static void writeAll(const std::string& folder, bool onlyNews);
+  static void writeAll(const std::string& folder);
 
   Logbook log;
 
  private:
+  static std::vector<std::shared_ptr<History>> prepare(const std::string& folder);
+  static void writeNews(const std::string& folder);
   std::vector<int> missingFrom(uint64_t sequence);
   void write(const std::string& folder, int rank);
 

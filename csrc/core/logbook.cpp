@@ -18,6 +18,10 @@ uint64_t stampOf(uint64_t line, Logbook::State state) {
 
 }  // namespace
 
+int64_t Logbook::now() {
+  return std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count();
+}
+
 Logbook::Logbook(int rank)
     : rank_(rank), private_(std::make_unique<Page>()), own_(private_.get()), readable_{rank} {}
 
@@ -61,9 +65,9 @@ uint64_t Logbook::begin(Entry entry) {
   if (left_.load(std::memory_order_relaxed)) [[unlikely]] {
     return 0;
   }
-  timespec now;
-  clock_gettime(CLOCK_REALTIME_COARSE, &now);
-  entry.time = std::max<int64_t>(now.tv_sec * 1'000'000'000 + now.tv_nsec,
+  timespec tick;
+  clock_gettime(CLOCK_REALTIME_COARSE, &tick);
+  entry.time = std::max<int64_t>(tick.tv_sec * 1'000'000'000 + tick.tv_nsec,
                                  lastTime->load(std::memory_order_relaxed) + 1);
   lastTime->store(entry.time, std::memory_order_relaxed);
   const uint64_t number = own_->written.fetch_add(1, std::memory_order_relaxed) + 1;
@@ -82,8 +86,9 @@ uint64_t Logbook::begin(Entry entry) {
 
 void Logbook::end(uint64_t number, State state) {
   Line& line = own_->lines[number % kLines];
+  const uint64_t stamp = line.stamp.load(std::memory_order_relaxed);
   if (number == 0 ||
-      line.stamp.load(std::memory_order_relaxed) != stampOf(number, State::Pending)) {
+      (stamp != stampOf(number, State::Pending) && stamp != stampOf(number, State::Unwatched))) {
     return;
   }
   line.stamp.store(stampOf(number, state), std::memory_order_release);
@@ -91,6 +96,19 @@ void Logbook::end(uint64_t number, State state) {
       state == State::Refused && sequence != 0) {
     own_->called = sequence - 1;
   }
+}
+
+void Logbook::setWatched(uint64_t number, bool watched) {
+  if (number != 0) {
+    uint64_t from = stampOf(number, watched ? State::Unwatched : State::Pending);
+    own_->lines[number % kLines].stamp.compare_exchange_strong(
+        from, stampOf(number, watched ? State::Pending : State::Unwatched));
+  }
+}
+
+void Logbook::noteFailure(bool timedOut) {
+  own_->timedOut = timedOut;
+  own_->failedAt = now();
 }
 
 void Logbook::countMessage(int peer) {
@@ -102,7 +120,11 @@ void Logbook::countMessage(int peer) {
 Logbook::Copy Logbook::copy(int rank) {
   const Page& source = page(rank);
   std::unique_lock lock(mutex_);
-  Copy copy{source.called, rank == rank_ || file_->present(placeOf(rank)), {}};
+  Copy copy{source.called,
+            rank == rank_ || file_->present(placeOf(rank)),
+            source.failedAt,
+            source.timedOut,
+            {}};
   lock.unlock();
   const uint64_t last = source.written;
   for (uint64_t number = last - std::min(last, kLines) + 1; number <= last; ++number) {
@@ -117,11 +139,6 @@ Logbook::Copy Logbook::copy(int rank) {
     }
   }
   return copy;
-}
-
-bool Logbook::claimNews(int rank) {
-  const uint64_t next = page(rank).written + 1;
-  return page(rank).claimed.exchange(next) != next;
 }
 
 bool Logbook::gone(int rank) {

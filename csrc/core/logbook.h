@@ -18,7 +18,8 @@ class Logbook {
  public:
   static constexpr size_t kLines = 1024;
 
-  enum class State : uint8_t { Pending, Done, Failed, Disagreed, Refused };
+  // Unwatched: it may have ended, since the group learns of that only through the call's handle.
+  enum class State : uint8_t { Pending, Done, Failed, Disagreed, Unwatched, Refused };
 
   struct Entry {
     uint64_t sequence = 0;  // zero for messages
@@ -33,9 +34,12 @@ class Logbook {
   struct Copy {
     uint64_t called;  // the sequence number of the last collective
     bool present;
+    int64_t failedAt;  // or zero
+    bool timedOut;
     std::vector<std::pair<Entry, State>> entries;  // oldest first
   };
 
+  static int64_t now();
   // The time of the last entry in any ring of this process. The next one's is later.
   static inline std::atomic<int64_t>* lastTime = new std::atomic<int64_t>;
 
@@ -50,6 +54,9 @@ class Logbook {
   uint64_t begin(Entry entry);
   // Only the first outcome counts.
   void end(uint64_t line, State state);
+  // Turns Pending into Unwatched, or back.
+  void setWatched(uint64_t line, bool watched);
+  void noteFailure(bool timedOut);
   void countMessage(int peer);
 
   // Those whose rings this rank can read, itself included.
@@ -57,8 +64,12 @@ class Logbook {
   bool canRead(int rank) const { return std::ranges::binary_search(readable_, rank); }
   uint64_t called(int rank) const { return page(rank).called; }
   Copy copy(int rank);
-  // Whether the ring has grown since any rank last asked this.
-  bool claimNews(int rank);
+  // Ranks that fail together share the writing of files. An edition counts the calls of a ring.
+  uint64_t edition(int rank) const { return page(rank).written + 1; }
+  // Whether no rank has asked for this edition before.
+  bool claim(int rank, uint64_t edition) { return page(rank).claimed.exchange(edition) != edition; }
+  void noteSaved(int rank, uint64_t edition) { page(rank).saved = edition; }
+  bool saved(int rank, uint64_t edition) const { return page(rank).saved >= edition; }
 
   // Whether the neighbour left the group so long ago that all it sent has arrived.
   bool gone(int rank);
@@ -83,6 +94,9 @@ class Logbook {
     std::atomic<uint64_t> written;
     std::atomic<uint64_t> called;
     std::atomic<uint64_t> claimed;
+    std::atomic<uint64_t> saved;
+    std::atomic<int64_t> failedAt;
+    std::atomic<bool> timedOut;
     Line lines[kLines];
   };
 

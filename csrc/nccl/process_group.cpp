@@ -54,6 +54,7 @@ Backend::WorkPtr ProcessGroupNCCLX::start(const Request& request) {
   } catch (const Refusal& refusal) {
     C10_THROW_ERROR(ValueError, c10::str(kName, ": ", name(request.kind()), ": ", refusal.what()));
   } catch (const Failure& failure) {
+    history()->log.end(request.line, Logbook::State::Failed);  // before the files are written
     fail(request.label().in(setup_.name), failure, request.sequence);
   }
 }
@@ -116,7 +117,12 @@ Backend::WorkPtr ProcessGroupNCCLX::launch(const Request& request,
   const Lane::Launch launch =
       lane->launch(request, communicator, *watchdog_, [&](const c10::Stream& stream) {
         if (setup_.checksNan) {
-          requireNoNan(request, rank_, stream);
+          try {
+            requireNoNan(request, rank_, stream);
+          } catch (const Failure&) {
+            history()->log.end(request.line, Logbook::State::Refused);  // the others lack this rank
+            throw;
+          }
         }
         enqueue(request, *communicator, stream, rank, size, token_);
       });

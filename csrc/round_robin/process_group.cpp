@@ -93,6 +93,8 @@ WorkPtr ProcessGroupRoundRobin::logged(Logbook::Entry entry,
         start({entry.signature.kind, entry.sequence, 1, entry.signature.root, entry.tag, line});
     if (!work || (coalesces_ && inBlock())) {
       log.end(line, Logbook::State::Done);
+    } else {
+      log.setWatched(line, false);
     }
     return work;
   } catch (...) {

@@ -44,12 +44,14 @@ bool RoutedWork::wait(std::chrono::milliseconds timeout) {
   try {
     // Some of Gloo's handles write their result in every wait. On a GPU, each orders its stream.
     if (!waited_) {
+      setWatched(true);
       inner_->wait(timeout);
       waited_ = onCpu_;
     }
   } catch (const std::exception&) {
     // A wait that only gave up leaves the call pending.
     if (timeout != kNoTimeout && !inner_->isCompleted()) {
+      setWatched(false);
       throw;
     }
     std::rethrow_exception(onError(std::current_exception()));
@@ -74,6 +76,9 @@ c10::intrusive_ptr<c10::ivalue::Future> RoutedWork::getFuture() {
     }
     return nullptr;
   };
+  if (onCpu_) {
+    setWatched(true);
+  }
   // The child's own future is complete when its work is. Only a call with an ending needs another.
   if (!ending_) {
     future->addCallback([settle](c10::ivalue::Future& done) { settle(done); });

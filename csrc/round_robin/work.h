@@ -33,6 +33,7 @@ class RoutedWork final : public c10d::Work {
  private:
   std::exception_ptr onError(const std::exception_ptr& error, bool inCallback = false);
   void finish();
+  void setWatched(bool watched) { children_->history->log.setWatched(label_.line, watched); }
 
   const Parts parts_;
   const WorkPtr inner_;

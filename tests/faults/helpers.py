@@ -1,14 +1,20 @@
 import contextlib
+import json
+import re
 import subprocess
 import time
 from datetime import timedelta
+from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 
 import torch_pgx
 from tests import jobs
 from tests.conformance.operations import Case
+from torch_pgx import _findings
+from torch_pgx._history import diagnosis, reading
 from torch_pgx._round_robin.options import Child
 from torch_pgx._round_robin.options import Options as RoundRobin
 from torch_pgx.testing import Job
@@ -74,3 +80,19 @@ def cut(rail, here):
     finally:
         if here:
             subprocess.run(["tc", "qdisc", "delete", *queue], check=True)
+
+
+def diagnose(folder):
+    found = diagnosis.diagnose(reading.read(reading.files_in(Path(folder))))
+    return found and (found[0]["kind"], found[1], _findings.spell(found[0]))
+
+
+def after_failure(call):
+    with pytest.raises(dist.DistBackendError, match="check --history") as caught:
+        call()
+    return diagnose(re.search(r"--history (\S+)", str(caught.value))[1])
+
+
+def files_of(group, folder):
+    named = {path: json.loads(path.read_text())["group"] for path in folder.glob("*.json")}
+    return [path for path, name in named.items() if name == group.group_name]

@@ -2,71 +2,20 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from torch_pgx._findings import Finding, finding, spell_ranks
+from torch_pgx._history import moments
 from torch_pgx._history.reading import Call, Group
-from torch_pgx._watch.operations import ANY
+from torch_pgx._history.waits import Wait, waits_in
 
 Verdict = tuple[Finding, list[int]]  # with the ranks at fault
 
 # Kinds whose sizes may differ between ranks.
 _UNEVEN = ("all_to_all", "gather", "scatter")
 
-# A running job always has calls pending, and pgx_nccl learns of their end only every 100 ms.
-_OVERDUE_NS = 10**9
-
-
-@dataclass(frozen=True)
-class Wait:
-    rank: int
-    group: Group
-    call: Call
-    awaited: list[int]  # those who have not done their part
-
-    @property
-    def place(self) -> str:
-        return self.group.locate(self.rank, self.call)
-
-    @property
-    def overdue(self) -> bool:
-        written = self.group.rings[self.rank].written_ns
-        # A round-robin group learns of a call's end only if its handle is asked.
-        known = written is not None and self.group.backend != "pgx_round_robin"
-        waited = (written or 0) - self.call.time_ns
-        return self.call.state == "failed" or (known and waited >= _OVERDUE_NS)
-
-    def act(self) -> tuple[int, str, None]:
-        whom = f" for {spell_ranks(self.awaited)}" if self.awaited else ""
-        return self.rank, f"waits{whom} in {self.place}", None
-
 
 def diagnose(groups: list[Group]) -> Verdict | None:
-    """Of several failures that the job went on after, the last."""
-    latest = _latest_times(groups)
-
-    def failures(group: Group) -> list[bool]:
-        """For each rank on which the group failed, whether that rank has made a call since."""
-        rings = [each for each in group.rings.items() if each[1].failed]
-        return [latest[rank] > ring.calls[-1].time_ns for rank, ring in rings]
-
-    fresh = [group.name for group in groups if not all(failures(group))]
-
-    def is_over(group: Group) -> bool:
-        # A round-robin group's entry comes just before its child's, and so never looks fresh.
-        related = any(group.name in (name, name.rpartition(".")[0]) for name in fresh)
-        return bool(failures(group)) and not related
-
-    verdict = _diagnose([group for group in groups if not is_over(group)]) if fresh else None
-    return verdict or _diagnose(groups)
-
-
-def _latest_times(groups: list[Group]) -> dict[int, int]:
-    latest: dict[int, int] = defaultdict(int)
-    for group in groups:
-        for rank, ring in group.rings.items():
-            latest[rank] = max([latest[rank], *(call.time_ns for call in ring.calls)])
-    return latest
+    return next(filter(None, map(_diagnose, moments.suspects(groups))), None)
 
 
 def _diagnose(groups: list[Group]) -> Verdict | None:
@@ -119,69 +68,68 @@ def _balanced(group: Group, calls: dict[int, Call]) -> bool:
     )
 
 
-def _waits(groups: list[Group]) -> Iterator[Wait]:
-    latest = _latest_times(groups)
-    for group in groups:
-        for rank, ring in sorted(group.rings.items()):
-            unfinished = [call for call in ring.calls if call.unfinished]
-            if first := next((call for call in unfinished if call.sequence), None):
-                yield Wait(rank, group, first, _absent(group, first.sequence))
-            # Outside NCCL's streams, a message can stay posted while its rank goes on.
-            for call in unfinished:
-                blocks = group.backend == "pgx_nccl" or call.time_ns == latest[rank]
-                if not call.sequence and (blocks or call.state == "failed"):
-                    yield Wait(rank, group, call, _unanswered(group, rank, call))
-                    break
-
-
-def _absent(group: Group, sequence: int) -> list[int]:
-    rings = group.rings
-    return [r for r in group.members if r not in rings or rings[r].collectives < sequence]
-
-
-def _unanswered(group: Group, rank: int, call: Call) -> list[int]:
-    def answers(other: Call) -> bool:
-        addressed = other.root == ANY or group.members[other.root or 0] == rank
-        opposite = not other.sequence and other.kind != call.kind and other.tag == call.tag
-        return other.unfinished and addressed and opposite
-
-    peers = group.members if call.root == ANY else [group.members[call.root or 0]]
-    if any(any(map(answers, group.rings[peer].calls)) for peer in peers if peer in group.rings):
-        return []
-    return [peer for peer in peers if peer != rank]
-
-
 def _stuck(groups: list[Group]) -> Verdict | None:
-    waits = sorted(_waits(groups), key=lambda w: (w.call.state != "failed", w.call.time_ns))
-    # A rank that is gone waits for nobody, unless its call had failed before.
-    dead = {
-        w.rank for w in waits if w.call.state == "pending" and not w.group.rings[w.rank].present
-    }
-    dead &= {w.rank for w in waits if not w.awaited}
+    timeout = moments.first_timeout(groups)
+    then = groups if timeout is None else moments.rewound(groups, timeout)
+    waits = sorted(waits_in(then), key=lambda w: (not w.failed, w.call.time_ns))
     blocked = [wait for wait in waits if wait.awaited]
-    acts = sorted({wait.rank: wait.act() for wait in reversed(blocked or waits)}.values())
+    stalled = [wait for wait in waits if not wait.awaited and not wait.gone]
     awaited = {rank for wait in blocked for rank in wait.awaited}
-    if missing := sorted(awaited - {wait.rank for wait in blocked} if blocked else dead):
-        first = next((w for w in blocked if missing[0] in w.awaited), waits[0])
-        verb = "join" if blocked else "finish"
-        summary = f"{spell_ranks(missing).capitalize()} did not {verb} {first.place}."
-        acts = [act for act in acts if act[0] not in missing]
-        acts += [(rank, _last_seen(groups, rank), None) for rank in missing]
-        advice = "Look there for an error, a slow step, or a branch that skips the call."
-        return finding("missing", summary, acts, advice), missing
-    if blocked:
-        ranks = sorted(awaited)
-        summary = f"{spell_ranks(ranks).capitalize()} wait for each other."
-        advice = "Ranks that share groups or messages must call them in one order."
-        return finding("cycle", summary, acts, advice), ranks
-    if overdue := [wait for wait in waits if wait.overdue]:
-        # Which child it was says which rail to look at.
-        first = next((wait for wait in overdue if wait.group.parents), overdue[0])
-        child = f" on child {first.group.name.rpartition('.')[2]}" * bool(first.group.parents)
-        summary = f"No rank is missing, yet {first.place} did not end{child}."
-        advice = "Look for a link that is down, a device that hangs, or a process that is stopped."
-        return finding("stalled", summary, acts, advice), []
-    return None
+    ends = awaited - {wait.rank for wait in blocked}
+    # A circle with a dead rank in it is no deadlock.
+    ends = ends or awaited - {wait.rank for wait in blocked if not wait.gone}
+    if blocked and not ends:
+        return _cycle(blocked, sorted(awaited))
+    if missing := ends - {wait.rank for wait in stalled}:
+        # A death is noticed at once, when others may merely be on their way.
+        gone = {rank for w in blocked for rank in missing & set(w.awaited) if w.group.lost(rank)}
+        ranks = sorted(gone if gone and timeout is None else missing)
+        first = next(wait for wait in blocked if ranks[0] in wait.awaited)
+        return _missing(then, [first, *blocked], ranks, "join")
+    if dead := [wait for wait in waits if wait.gone and not wait.awaited]:
+        return _missing(then, [*stalled, *dead], sorted({wait.rank for wait in dead}), "finish")
+    if crossed := _in_opposite_orders(stalled):
+        return _cycle(crossed, sorted(wait.rank for wait in crossed))
+    return _stalled(stalled) if stalled else None
+
+
+def _acts(waits: list[Wait]) -> list[tuple[int, str, None]]:
+    """Of each rank's first wait."""
+    return sorted(wait.act() for wait in {wait.rank: wait for wait in reversed(waits)}.values())
+
+
+def _missing(groups: list[Group], waits: list[Wait], ranks: list[int], verb: str) -> Verdict:
+    summary = f"{spell_ranks(ranks).capitalize()} did not {verb} {waits[0].place}."
+    acts = [act for act in _acts(waits) if act[0] not in ranks]
+    acts += [(rank, _last_seen(groups, rank), None) for rank in ranks]
+    advice = "Look there for an error, a slow step, or a branch that skips the call."
+    return finding("missing", summary, acts, advice), ranks
+
+
+def _cycle(waits: list[Wait], ranks: list[int]) -> Verdict:
+    summary = f"{spell_ranks(ranks).capitalize()} wait for each other."
+    advice = "Ranks that share groups or messages must call them in one order."
+    return finding("cycle", summary, _acts(waits), advice), ranks
+
+
+def _stalled(waits: list[Wait]) -> Verdict:
+    # Which child it was says which rail to look at.
+    first = next((wait for wait in waits if wait.group.parents), waits[0])
+    child = f" on child {first.group.name.rpartition('.')[2]}" * bool(first.group.parents)
+    summary = f"No rank is missing, yet {first.place} did not end{child}."
+    advice = "Look for a link that is down, a device that hangs, or a process that is stopped."
+    if first.call.operations > 1 and not first.call.sequence:
+        advice += " Check also that the ranks' batches match."
+    return finding("stalled", summary, _acts(waits), advice), []
+
+
+def _in_opposite_orders(waits: list[Wait]) -> list[Wait]:
+    """A device runs its calls in order. Returns each rank's next, if none is next everywhere."""
+    queued = [wait for wait in waits if wait.call.sequence and wait.group.backend == "pgx_nccl"]
+    queued.sort(key=lambda wait: wait.call.time_ns, reverse=True)
+    heads = {wait.rank: wait for wait in queued}
+    held_up = {wait.group for wait in queued if heads[wait.rank] is not wait}
+    return [] if {wait.group for wait in heads.values()} - held_up else list(heads.values())
 
 
 def _last_seen(groups: list[Group], rank: int) -> str:

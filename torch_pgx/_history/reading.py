@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +27,7 @@ class Call:
 
     @property
     def unfinished(self) -> bool:
-        return self.state in ("pending", "failed")
+        return self.state in ("pending", "failed", "unwatched")
 
 
 @dataclass(frozen=True)
@@ -35,11 +35,9 @@ class Ring:
     present: bool
     collectives: int
     calls: list[Call]
-    written_ns: int | None
-
-    @property
-    def failed(self) -> bool:
-        return any(call.state == "failed" for call in self.calls)
+    written_ns: int
+    failed_ns: int  # 0 unless the group failed on this rank
+    timed_out: bool
 
 
 @dataclass(eq=False)
@@ -50,6 +48,16 @@ class Group:
     rings: dict[int, Ring] = field(default_factory=dict)  # by global rank
     # The round-robin groups that own this one. There is one for each type of device.
     parents: list["Group"] = field(default_factory=list)
+
+    @property
+    def family(self) -> str:
+        """The name of the group that the user made."""
+        return self.parents[0].family if self.parents else self.name
+
+    def lost(self, rank: int) -> bool:
+        """Whether the rank is known to have exited, failed or left."""
+        ring = self.rings.get(rank)
+        return ring is not None and (not ring.present or ring.failed_ns > 0)
 
     def spell(self, call: Call) -> str:
         text = " ".join(
@@ -67,15 +75,19 @@ class Group:
     def locate(self, rank: int, call: Call) -> str:
         """In the user's terms: a child has its own count, and may have only a stripe."""
         if not call.sequence:
-            return f'{self.spell(call)} (group "{(self.parents or [self])[0].name}")'
+            return f'{self.spell(call)} (group "{self.family}")'
         earlier = [
             (parent, each)
             for parent in self.parents
             if rank in parent.rings
             for each in parent.rings[rank].calls
-            if each.time_ns < call.time_ns
+            if each.sequence and each.time_ns < call.time_ns
         ]
         parent, cause = max(earlier, key=lambda each: each[1].time_ns, default=(self, call))
+        if parent is not self and call.operations > 1:  # a block is many calls there, and one here
+            return parent.locate(
+                rank, replace(call, sequence=cause.sequence, time_ns=cause.time_ns)
+            )
         if parent is not self and cause.kind == call.kind:
             return parent.locate(rank, cause)
         return f'{self.spell(call)} (collective {call.sequence} of group "{self.name}")'
@@ -105,7 +117,8 @@ def read(files: Sequence[Path]) -> list[Group]:
             raise UsageError(f"cannot read {path}: {error}") from None
     wrappers = [group for group in groups.values() if group.backend == "pgx_round_robin"]
     for group in groups.values():
-        group.parents = [each for each in wrappers if each.name == group.name.rpartition(".")[0]]
+        owner = group.name.rpartition(".")[0]
+        group.parents = [each for each in wrappers if each.name == owner and owner]
     return list(groups.values())
 
 
@@ -125,14 +138,12 @@ def _add(groups: dict[str, Group], content: dict[str, Any]) -> None:
     rank = _member(content, "rank", int)
     if not 0 <= rank < size or not all(ANY <= (call.root or 0) < size for call in calls):
         raise ValueError(f"it names a rank that a group of {size} does not have.")
-    written = _member(content, "written_ns", int) if "written_ns" in content else None
-    present, collectives = _member(content, "present", bool), _member(content, "collectives", int)
-    ring = Ring(present, collectives, calls, written)
+    content = {"written_ns": 2**63, "failed_ns": 0, "timed_out": False} | content
+    facts = {f.name: _member(content, f.name, f.type) for f in fields(Ring) if f.name != "calls"}
+    ring = Ring(calls=calls, **facts)
     # Of two copies of a ring, as from two folders, the later one counts.
     copies = [ring, group.rings.get(members[rank], ring)]
-    group.rings[members[rank]] = max(
-        copies, key=lambda each: (each.collectives, each.written_ns or 0)
-    )
+    group.rings[members[rank]] = max(copies, key=lambda each: (each.collectives, each.written_ns))
 
 
 def _member(content: Any, name: str, kind: Any) -> Any:
