@@ -121,6 +121,11 @@ std::string History::annotate(const std::string& error, uint64_t sequence) {
       *advice_ += c10::str("\nThe last calls were not saved: ", failure.what(),
                            " Set TORCH_PGX_HISTORY_DIR to another folder.");
     }
+    // KeyboardInterrupt takes the place of the error. A child's error has been through here before.
+    if (error.ends_with(kInterrupted)) {
+      std::fprintf(stderr, "torch_pgx: rank %d of group \"%s\" was interrupted.%s\n", rank_,
+                   setup_.group.c_str(), advice_->c_str());
+    }
     log.leave();
   }
   return error.ends_with(*advice_) ? error : error + *advice_;

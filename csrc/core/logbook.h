@@ -18,7 +18,7 @@ class Logbook {
  public:
   static constexpr size_t kLines = 1024;
 
-  // Unwatched: it may have ended, since the group learns of that only through the call's handle.
+  // Unwatched: nobody waits for it, and the group may not know whether it has ended.
   enum class State : uint8_t { Pending, Done, Failed, Disagreed, Unwatched, Refused };
 
   struct Entry {

@@ -25,6 +25,8 @@ class Task {
   bool waitFor(Timeout timeout, Health& health);
   // Keeps one callback for the end of the task. Returns false, and keeps none, if it has ended.
   bool onFinish(std::function<void()> callback);
+  // Its owner waits for it, polls it, or has asked for its future.
+  virtual void onWanted() {}
 
  protected:
   // The last step before the task counts as done. Returns the error that its owner will see.

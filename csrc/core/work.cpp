@@ -121,6 +121,7 @@ Work::Work(int rank, const Request& request, std::shared_ptr<Task> task,
 bool Work::isCompleted() {
   fork_.check();
   if (!task_->done()) {
+    task_->onWanted();
     driver_->hurry(*task_);
     return false;
   }
@@ -145,9 +146,11 @@ std::vector<at::Tensor> Work::result() {
 bool Work::wait(Timeout timeout) {
   fork_.check();
   if (!task_->done() && timeout == kNoTimeout) {
+    task_->onWanted();
     driver_->drive(*task_);
   } else if (!task_->done()) {
     // A collective cannot be put down half done, so a caller who may give up does not drive.
+    task_->onWanted();
     driver_->hurry(*task_);
     TORCH_CHECK_WITH(DistBackendError, task_->waitFor(timeout, driver_->health()),
                      "wait() timed out after ", timeout.count(),
@@ -178,6 +181,7 @@ c10::intrusive_ptr<Future> Work::getFuture() {
     pool->post([promise = std::move(promise), error = task->error()] { promise->settle(error); });
   });
   if (pending) {
+    task_->onWanted();
     driver_->hurry(*task_);
   } else {
     promise->settle(task_->error());

@@ -61,7 +61,10 @@ class ProcessGroupMPIX::TensorMessage final : public Message {
                 .bytes = data.size(),
                 .dtype = signature.dtype};
     timeout = request.timeout;
+    engine_->history->log.setWatched(request.line, false);  // it can stay posted for long
   }
+
+  void onWanted() override { engine_->history->log.setWatched(request_.line, true); }
 
  private:
   const Operation& operation() const { return request_.operations[0]; }

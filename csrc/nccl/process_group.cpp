@@ -133,7 +133,8 @@ Backend::WorkPtr ProcessGroupNCCLX::launch(const Request& request,
   if (!blocksHost && !needsHandle(request)) {
     return {};
   }
-  return c10::make_intrusive<StreamWork>(rank_, request, token_, launch, lane, health_, blocksHost);
+  return c10::make_intrusive<StreamWork>(rank_, request, token_, launch, lane, health_, history(),
+                                         blocksHost);
 }
 
 c10::Device ProcessGroupNCCLX::deviceOf(const Request& request) const {

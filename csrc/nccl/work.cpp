@@ -23,15 +23,17 @@ bool awaitOnHost(Flight& flight, Health& health, Timeout patience) {
 
 StreamWork::StreamWork(int rank, const Request& request, at::Tensor token, Lane::Launch launch,
                        std::shared_ptr<const Lane> lane, std::shared_ptr<Health> health,
-                       bool blocksHost)
+                       std::shared_ptr<History> history, bool blocksHost)
     : c10d::Work(rank, request.batch ? c10d::OpType::COALESCED : opTypeOf(request.kind())),
       results_(request.results()),
       token_(std::move(token)),
       launch_(std::move(launch)),
       lane_(std::move(lane)),
       health_(std::move(health)),
+      history_(std::move(history)),
       blocksHost_(blocksHost),
       sequence_(request.sequence),
+      line_(request.line),
       peer_(request.operations[0].signature.root) {}
 
 std::exception_ptr StreamWork::exception() const {
@@ -91,6 +93,11 @@ bool StreamWork::wait(Timeout timeout) {
           "wait() timed out after ", timeout.count(),
           " ms. The operation is still pending: wait for it again.");
     } catch (const Failure&) {
+      // The watchdog writes the files for the failures that it finds itself.
+      if (health_->reason() == kInterrupted) {
+        history_->log.end(line_, Logbook::State::Failed);
+        history_->annotate(kInterrupted, sequence_);
+      }
       throwIfFailed();
     }
   }

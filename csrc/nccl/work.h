@@ -2,6 +2,7 @@
 
 #include <torch/csrc/distributed/c10d/Work.hpp>
 
+#include "core/history.h"
 #include "nccl/lane.h"
 
 namespace pgx::nccl {
@@ -15,7 +16,8 @@ class StreamWork final : public c10d::Work {
  public:
   // `token` is any tensor on the device.
   StreamWork(int rank, const Request& request, at::Tensor token, Lane::Launch launch,
-             std::shared_ptr<const Lane> lane, std::shared_ptr<Health> health, bool blocksHost);
+             std::shared_ptr<const Lane> lane, std::shared_ptr<Health> health,
+             std::shared_ptr<History> history, bool blocksHost);
 
   bool isCompleted() override;
   bool isSuccess() const override { return !exception(); }
@@ -39,8 +41,10 @@ class StreamWork final : public c10d::Work {
   const Lane::Launch launch_;
   const std::shared_ptr<const Lane> lane_;
   const std::shared_ptr<Health> health_;
+  const std::shared_ptr<History> history_;
   const bool blocksHost_;
   const uint64_t sequence_;
+  const uint64_t line_;
   const int peer_;
   const ForkGuard fork_;
   c10::intrusive_ptr<c10::ivalue::Future> future_;  // made on demand; guarded by mutex_

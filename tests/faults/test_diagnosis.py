@@ -88,6 +88,18 @@ CASES = {
             "dp", ring(call(1, 10, "failed"), error=99), ring(call(1, 10, "pending"), present=False)
         ),
     ),
+    "a rank is stopped before its watchdog has looked": (
+        ("missing", [1]),
+        group(
+            "dp",
+            ring(call(1, 10), call(2, 20, "failed"), timeout=5020),
+            ring(call(1, 10, "pending")),
+        ),
+    ),
+    "one rank is late, and another host has no files": (
+        ("missing", [1]),
+        group("dp", ring(call(1, 10, "failed"), timeout=5010), ring(), None, None),
+    ),
     "a job goes on after a timeout, and then hangs elsewhere": (
         ("missing", [0]),
         group("old", ring(call(1, 10, "failed"), timeout=1010), ring()),
@@ -127,6 +139,14 @@ def test_a_block_on_a_child_has_all_its_bytes_and_the_number_of_its_last_call():
     block = call(1, 3, "failed", size=432, operations=2)
     found, _ = diagnosis.diagnose([parent, group("1.0", ring(block), None, parent=parent)])
     assert found["summary"].endswith('432 bytes, 2 operations (collective 5 of group "1").')
+
+
+def test_the_users_call_is_named_although_a_borrowed_child_failed_first():
+    stripe = ring(call(7, 11, "failed", size=16), timeout=5011)
+    child = group("1", stripe, ring(call(6, 1)), stripe, backend="pgx_mpi")
+    rings = ring(call(1, 10, "pending")), ring(), ring(call(1, 12, "failed"), timeout=5012)
+    found, _ = diagnosis.diagnose([child, group("3", *rings, backend="pgx_round_robin")])
+    assert found["summary"].endswith('32 bytes (collective 1 of group "3").')
 
 
 def test_any_rings_give_a_finding_about_their_ranks_or_none():

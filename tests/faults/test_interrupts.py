@@ -1,6 +1,7 @@
 """Ctrl-C."""
 
 import os
+import re
 import signal
 import threading
 import time
@@ -12,7 +13,7 @@ import torch.distributed as dist
 import torch_pgx
 from tests import jobs
 from tests.conformance.operations import Case
-from tests.faults.helpers import FORKED, all_reduce, connected, meet, receive
+from tests.faults.helpers import FORKED, all_reduce, connected, diagnose, meet, receive, stay_for
 
 
 def started(group, device):
@@ -73,6 +74,24 @@ def test_ctrl_c_ends_a_wait_and_its_group(device, job, rank, name):
 @pytest.mark.parametrize("name", ON_THE_HOST)
 def test_ctrl_c_ends_every_wait_for_the_cpu(device, job, rank, name):
     check_interrupt(device, job, rank, ON_THE_HOST[name])
+
+
+@pytest.mark.ranks(*FORKED, backend=None, timeout=30)
+@pytest.mark.parametrize("name", WAITS)
+def test_ctrl_c_names_the_files_that_explain_the_wait(device, job, rank, tmp_path, name):
+    jobs.init(job)
+    group = connected(job, device)
+    if rank == 0:
+        saved, log = os.dup(2), tmp_path / "stderr"
+        with log.open("w") as file:
+            os.dup2(file.fileno(), 2)
+        press()
+        with pytest.raises(KeyboardInterrupt):
+            WAITS[name](group, device)
+        os.dup2(saved, 2)
+        (folder,) = set(re.findall(r"check --history (\S+)", log.read_text()))
+        assert diagnose(folder)[:2] == ("missing", [1] if name == "receive" else [1, 2])
+    stay_for(tmp_path, rank, range(3))
 
 
 @pytest.mark.ranks(*FORKED, timeout=30)

@@ -141,7 +141,7 @@ def test_a_chain_of_waits_leads_to_the_rank_that_waits_for_nobody(device, job, r
 def test_of_two_failures_the_later_is_reported(device, job, rank, tmp_path):
     jobs.init(job)
     for late in (1, 2):
-        group = connected(job, device, seconds=0.7)
+        group = connected(job, device, seconds=1)
         if rank != late:
             assert after_failure(partial(all_reduce, group, device))[:2] == ("missing", [late])
         stay_for(tmp_path / str(late), rank, range(3))
@@ -166,7 +166,7 @@ def test_a_rank_that_called_something_else_is_named(device, job, rank, tmp_path)
 def test_a_late_rank_that_comes_after_all_is_still_the_one(device, job, rank, tmp_path, count):
     """It may finish a small call on what the others left, and miss them only in the next."""
     jobs.init(job)
-    group = connected(job, device, seconds=0.7)
+    group = connected(job, device, seconds=1)
     if rank == 1:
         stay_for(tmp_path / "gave up", rank, [0, 2])
         time.sleep(0.02)  # a tick of the ring's clock
@@ -189,6 +189,23 @@ def test_a_dead_rank_waits_for_nobody_and_a_slow_one_is_not_blamed(job, rank, tm
     if rank == 0:
         assert after_failure(dist.barrier)[:2] == ("missing", [2])
     stay_for(tmp_path, rank, [0, 1])
+
+
+@pytest.mark.ranks(*jobs.shm(3), *jobs.turns(3), backend=None)
+@pytest.mark.parametrize("waits", [True, False])
+def test_a_posted_receive_counts_once_it_is_waited_for(device, job, rank, tmp_path, waits):
+    jobs.init(job)
+    group = connected(job, device, seconds=1 if rank == 0 else 60)
+    if rank == 1:
+        dist.isend(torch.ones(8), 2, group).wait()
+        work = dist.irecv(torch.ones(8), 2, group)
+        if waits:
+            dist.isend(torch.ones(8), 2, group).wait()
+            work.get_future()
+    stay_for(tmp_path / "posted", rank, range(3))
+    if rank == 0:
+        assert after_failure(lambda: receive(group, device, 1))[:2] == ("missing", [1 + waits])
+    stay_for(tmp_path / "read", rank, range(3))
 
 
 @pytest.mark.ranks(*NCCL, backend=None)

@@ -28,11 +28,13 @@ if dist.get_rank() == 0:
 
 
 @pytest.mark.ranks(*jobs.HOSTS[:2])
-def test_each_byte_crosses_the_network_once_a_host(group):
+def test_each_byte_crosses_the_network_once_a_host(job):
+    # On a busy machine each of a shrunken job's pieces costs a time slice.
+    size = BYTES // 16 if job.options else BYTES
     dist.all_gather_object(names := [None] * 4, socket.gethostname())
     own = names.count(socket.gethostname()) / 4
     assert len(set(names)) == 2
-    whole, part = torch.ones(BYTES // 4), torch.ones(BYTES // 16)
+    whole, part = torch.ones(size // 4), torch.ones(size // 16)
     for share, call in [
         (1, lambda: dist.all_reduce(whole)),
         (own, lambda: dist.all_gather_single(whole, part)),
@@ -44,7 +46,7 @@ def test_each_byte_crosses_the_network_once_a_host(group):
         dist.barrier()
         call()
         dist.barrier()
-        sent = (network.bytes_sent() - before) / BYTES
+        sent = (network.bytes_sent() - before) / size
         dist.barrier()
         # Headers are a large part of a shrunken job's messages. Once a rank would be 1.5 times.
         assert share <= sent < share * 1.35 + 0.2

@@ -71,7 +71,7 @@ def _balanced(group: Group, calls: dict[int, Call]) -> bool:
 def _stuck(groups: list[Group]) -> Verdict | None:
     timeout = moments.first_timeout(groups)
     then = groups if timeout is None else moments.rewound(groups, timeout)
-    waits = sorted(waits_in(then), key=lambda w: (not w.failed, w.call.time_ns))
+    waits = sorted(waits_in(then), key=_precedence)
     blocked = [wait for wait in waits if wait.awaited]
     stalled = [wait for wait in waits if not wait.awaited and not wait.gone]
     awaited = {rank for wait in blocked for rank in wait.awaited}
@@ -81,9 +81,11 @@ def _stuck(groups: list[Group]) -> Verdict | None:
     if blocked and not ends:
         return _cycle(blocked, sorted(awaited))
     if missing := ends - {wait.rank for wait in stalled}:
+        lacking = {(w.group, rank) for w in blocked for rank in missing.intersection(w.awaited)}
         # A death is noticed at once, when others may merely be on their way.
-        gone = {rank for w in blocked for rank in missing & set(w.awaited) if w.group.lost(rank)}
-        ranks = sorted(gone if gone and timeout is None else missing)
+        gone = {rank for group, rank in lacking if group.lost(rank) and timeout is None}
+        with_file = {rank for group, rank in lacking if rank in group.rings}
+        ranks = sorted(gone or with_file or missing)
         first = next(wait for wait in blocked if ranks[0] in wait.awaited)
         return _missing(then, [first, *blocked], ranks, "join")
     if dead := [wait for wait in waits if wait.gone and not wait.awaited]:
@@ -91,6 +93,12 @@ def _stuck(groups: list[Group]) -> Verdict | None:
     if crossed := _in_opposite_orders(stalled):
         return _cycle(crossed, sorted(wait.rank for wait in crossed))
     return _stalled(stalled) if stalled else None
+
+
+def _precedence(wait: Wait) -> tuple[bool, bool, int]:
+    """A failed round-robin call is the user's own, which that of a borrowed child is not."""
+    users = wait.failed and wait.group.backend == "pgx_round_robin"
+    return not wait.failed, not users, wait.call.time_ns
 
 
 def _acts(waits: list[Wait]) -> list[tuple[int, str, None]]:
@@ -103,6 +111,8 @@ def _missing(groups: list[Group], waits: list[Wait], ranks: list[int], verb: str
     acts = [act for act in _acts(waits) if act[0] not in ranks]
     acts += [(rank, _last_seen(groups, rank), None) for rank in ranks]
     advice = "Look there for an error, a slow step, or a branch that skips the call."
+    if any(len(group.members) != len(groups[0].members) for group in groups):
+        advice += " A rank that was still there may also be waiting in a group with no file here."
     return finding("missing", summary, acts, advice), ranks
 
 

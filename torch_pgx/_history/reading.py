@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -25,10 +26,6 @@ class Call:
     time_ns: int
     state: str
 
-    @property
-    def unfinished(self) -> bool:
-        return self.state in ("pending", "failed", "unwatched")
-
 
 @dataclass(frozen=True)
 class Ring:
@@ -38,6 +35,11 @@ class Ring:
     written_ns: int
     failed_ns: int  # 0 unless the group failed on this rank
     timed_out: bool
+
+    @cached_property
+    def open_messages(self) -> list[Call]:
+        states = ("pending", "unwatched", "failed")
+        return [call for call in self.calls if not call.sequence and call.state in states]
 
 
 @dataclass(eq=False)
@@ -131,8 +133,9 @@ def _add(groups: dict[str, Group], content: dict[str, Any]) -> None:
     group = groups.setdefault(_member(content, "id", str), new)
     if group.members != members:
         raise ValueError("another file of this group has other members.")
+    layout = [(known.name, known.type) for known in fields(Call)]
     calls = [
-        Call(*(_member(each, known.name, known.type) for known in fields(Call)))
+        Call(*[_member(each, name, kind) for name, kind in layout])
         for each in _member(content, "calls", list)
     ]
     rank = _member(content, "rank", int)

@@ -1,6 +1,5 @@
 """Who waits for whom, by the unfinished calls of a job."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -43,7 +42,7 @@ def is_moving(group: Group) -> bool:
 
 
 def waits_in(groups: list[Group]) -> Iterator[Wait]:
-    calls = list(_blocking_calls(groups))
+    calls = [wait for group in groups for wait in _blocking_calls(group)]
     busy = {wait.rank for wait in calls if not wait.gone}
     failed = {wait.group for wait in calls if wait.failed}
     moving = set(filter(is_moving, groups)) - failed
@@ -61,26 +60,20 @@ def waits_in(groups: list[Group]) -> Iterator[Wait]:
             yield replace(wait, awaited=awaited)
 
 
-def _blocking_calls(groups: list[Group]) -> Iterator[Wait]:
-    """Each ring's first unfinished collective, and its first message that holds up the rank."""
-    latest: dict[int, int] = defaultdict(int)
-    for group in groups:
-        for rank, ring in group.rings.items():
-            latest[rank] = max([latest[rank], *(call.time_ns for call in ring.calls)])
-    for group in groups:
-        # Outside NCCL's streams, a message can stay posted while its rank goes on. A round-robin
-        # group's is pending only while it is waited for.
-        all_block = group.backend in ("pgx_nccl", "pgx_round_robin")
-        for rank, ring in sorted(group.rings.items()):
-            states = ("failed",) if ring.failed_ns else ("pending", "failed")
-            blocking = [call for call in ring.calls if call.state in states]
-            messages = [
-                call
-                for call in blocking
-                if not call.sequence
-                and (all_block or call.state == "failed" or call.time_ns == latest[rank])
-            ]
-            for call in [call for call in blocking if call.sequence][:1] + messages[:1]:
+def _blocking_calls(group: Group) -> Iterator[Wait]:
+    """Each ring's first unfinished collective, and its first message that is waited for."""
+    # The watchdog of a stopped process never marks its last calls as done.
+    done = [c.sequence for ring in group.rings.values() for c in ring.calls if c.state == "done"]
+    ended = max(done, default=0) if group.backend == "pgx_nccl" else 0
+    for rank, ring in sorted(group.rings.items()):
+        blocking = [
+            call
+            for call in ring.calls
+            if call.state == "failed"
+            or (call.state == "pending" and not ring.failed_ns and not 0 < call.sequence <= ended)
+        ]
+        for is_collective in (True, False):
+            if call := next((c for c in blocking if bool(c.sequence) == is_collective), None):
                 yield Wait(rank, group, call, [])
 
 
@@ -92,10 +85,10 @@ def _absent(group: Group, sequence: int) -> list[int]:
 def _unanswered(group: Group, rank: int, call: Call) -> list[int]:
     def answers(other: Call) -> bool:
         addressed = other.root == ANY or group.members[other.root or 0] == rank
-        opposite = not other.sequence and other.kind != call.kind and other.tag == call.tag
-        return other.unfinished and addressed and opposite
+        return addressed and other.kind != call.kind and other.tag == call.tag
 
     peers = group.members if call.root == ANY else [group.members[call.root or 0]]
-    if any(any(map(answers, group.rings[peer].calls)) for peer in peers if peer in group.rings):
+    rings = [group.rings[peer] for peer in peers if peer in group.rings]
+    if any(answers(other) for ring in rings for other in ring.open_messages):
         return []
     return [peer for peer in peers if peer != rank]
