@@ -74,7 +74,8 @@ struct Envelope {
   uint64_t bytes = 0;
   uint32_t id = 0;  // the link's own name for a message whose data is still with the sender
   int8_t dtype = 0;
-  bool eager = false;  // the data came with the envelope
+  bool eager = false;    // the data came with the envelope
+  bool inBurst = false;  // its sender had many messages on their way
 };
 
 // One send or receive.
@@ -114,6 +115,8 @@ class Link {
   virtual bool sleep(c10::function_ref<bool()> ready) = 0;
   // Makes this process's threads in `sleep` try again.
   virtual void wake() = 0;
+  // Whether peers may need it polled although no message is pending here.
+  virtual bool lingers() const { return false; }
   // Whether the peer is known to have left the group.
   virtual bool lost(int peer) = 0;
 };

@@ -7,6 +7,9 @@
 namespace pgx::mpi {
 
 constexpr int kEnvelopeTag = 0;
+// Requests of one sender. Open MPI's queue inside a host holds several times as many answers.
+constexpr size_t kBurst = 16;
+constexpr std::chrono::seconds kLinger{5};
 
 MpiLink::MpiLink(const std::vector<int>& members, int tag, size_t maxPart, Logbook& log)
     : communicator_(members, tag), groupTag_(tag), piece_(pieceFor(maxPart)), log_(log) {
@@ -19,13 +22,9 @@ MpiLink::MpiLink(const std::vector<int>& members, int tag, size_t maxPart, Logbo
 }
 
 MpiLink::~MpiLink() {
-  for (auto* transfers : {&sends_, &receives_}) {
-    for (Transfer& transfer : *transfers) {
-      for (MPI_Request& request : transfer.requests) {
-        abandon(request);
-      }
-      transfer.letter.release();
-    }
+  std::ranges::for_each(requests_, abandon);
+  for (Transfer& transfer : transfers_) {
+    transfer.letter.release();
   }
   if (inboxRequest_ != MPI_REQUEST_NULL) {
     abandon(inboxRequest_);
@@ -35,18 +34,20 @@ MpiLink::~MpiLink() {
 
 void MpiLink::offer(Message& send) {
   requireRunning();
-  Transfer& transfer = sends_.emplace_back(&send, 0, std::make_unique_for_overwrite<Letter>());
-  transfer.letter->groupTag = groupTag_;
-  Envelope& envelope = transfer.letter->envelope = send.envelope;
+  const Place transfer =
+      transfers_.emplace(transfers_.end(), &send, 0, std::make_unique_for_overwrite<Letter>());
+  transfer->letter->groupTag = groupTag_;
+  Envelope& envelope = transfer->letter->envelope = send.envelope;
   envelope.eager = envelope.bytes <= std::min(Letter::kCapacity, piece_);
   if (envelope.eager) {
-    std::ranges::copy(send.data, transfer.letter->data);
+    std::ranges::copy(send.data, transfer->letter->data);
   } else {
-    envelope.id = transfer.id = reserveId();
+    envelope.id = transfer->id = reserveId();
+    envelope.inBurst = requests_.size() + envelope.bytes / piece_ >= kBurst;
   }
   const int bytes = offsetof(Letter, data) + (envelope.eager ? envelope.bytes : 0);
-  check(MPI_Isend(transfer.letter.get(), bytes, MPI_BYTE, envelope.peer, kEnvelopeTag,
-                  communicator_, &transfer.requests.emplace_back(MPI_REQUEST_NULL)),
+  check(MPI_Isend(transfer->letter.get(), bytes, MPI_BYTE, envelope.peer, kEnvelopeTag,
+                  communicator_, track(transfer)),
         "MPI_Isend");
   if (!envelope.eager) {
     postData(transfer, envelope.id);
@@ -55,17 +56,19 @@ void MpiLink::offer(Message& send) {
 
 void MpiLink::accept(const Envelope& envelope, Message& receive) {
   requireRunning();
-  postData(receives_.emplace_back(&receive), envelope.id);
+  const Place transfer = transfers_.emplace(transfers_.end(), &receive);
+  transfer->inBurst = envelope.inBurst;
+  postData(transfer, envelope.id);
 }
 
 // A synchronous send ends only once it is matched, and so says when its tag is free again.
-void MpiLink::postData(Transfer& transfer, int tag) {
-  const Message& message = *transfer.message;
+void MpiLink::postData(Place transfer, int tag) {
+  const Message& message = *transfer->message;
   const int peer = message.envelope.peer;
   for (size_t offset = 0; offset < message.data.size(); offset += piece_) {
     const Bytes piece = window(message.data, offset, piece_);
     const int bytes = static_cast<int>(piece.size());
-    MPI_Request* request = &transfer.requests.emplace_back(MPI_REQUEST_NULL);
+    MPI_Request* request = track(transfer);
     if (message.sending) {
       check(MPI_Issend(piece.data(), bytes, MPI_BYTE, peer, tag, communicator_, request),
             "MPI_Issend");
@@ -74,6 +77,12 @@ void MpiLink::postData(Transfer& transfer, int tag) {
             "MPI_Irecv");
     }
   }
+}
+
+MPI_Request* MpiLink::track(Place transfer) {
+  ++transfer->requests;
+  owners_.push_back(transfer);
+  return &requests_.emplace_back(MPI_REQUEST_NULL);
 }
 
 uint32_t MpiLink::reserveId() {
@@ -88,19 +97,39 @@ uint32_t MpiLink::reserveId() {
 
 bool MpiLink::poll(Listener& listener) {
   requireRunning();
+  if (lingerUntil_ && Clock::now() > *lingerUntil_) {
+    lingerUntil_.reset();
+  }
   const bool arrived = pollInbox(listener);
-  const auto reaped = [&](Transfer& transfer) {
-    int over = 0;
-    check(MPI_Testall(std::ssize(transfer.requests), transfer.requests.data(), &over,
-                      MPI_STATUSES_IGNORE),
-          "MPI_Testall");
-    if (over != 0) {
-      idsInUse_.erase(transfer.id);
-      listener.completed(*transfer.message);
+  return (!requests_.empty() && pollTransfers(listener)) || arrived;
+}
+
+bool MpiLink::pollTransfers(Listener& listener) {
+  int count = 0;
+  ended_.resize(requests_.size());
+  check(MPI_Testsome(std::ssize(requests_), requests_.data(), &count, ended_.data(),
+                     MPI_STATUSES_IGNORE),
+        "MPI_Testsome");
+  if (count <= 0) {
+    return false;
+  }
+  size_t kept = 0;
+  for (size_t i = 0; i < requests_.size(); ++i) {
+    if (const Place transfer = owners_[i]; requests_[i] != MPI_REQUEST_NULL) {
+      requests_[kept] = requests_[i];
+      owners_[kept++] = transfer;
+    } else if (--transfer->requests == 0) {
+      if (transfer->inBurst) {
+        lingerUntil_ = Clock::now() + kLinger;
+      }
+      idsInUse_.erase(transfer->id);
+      listener.completed(*transfer->message);
+      transfers_.erase(transfer);
     }
-    return over != 0;
-  };
-  return sends_.remove_if(reaped) + receives_.remove_if(reaped) > 0 || arrived;
+  }
+  requests_.resize(kept);
+  owners_.resize(kept);
+  return true;
 }
 
 // It probes, since a receive from any source would have to be cancelled in the end.

@@ -2,6 +2,7 @@
 
 #include <list>
 #include <memory>
+#include <optional>
 #include <unordered_set>
 
 #include "core/logbook.h"
@@ -24,6 +25,9 @@ class MpiLink final : public Link {
   bool poll(Listener& listener) override;
   bool sleep(c10::function_ref<bool()> ready) override { return sleepUntil(ready); }
   void wake() override {}
+  // A receive can end while MPI still holds the answer for which the sender waits, if its queue to
+  // the sender is full. No call tells whether it does, and it sends the answer only when polled.
+  bool lingers() const override { return lingerUntil_.has_value(); }
   // MPI cannot tell, so this knows only of neighbours.
   bool lost(int peer) override { return log_.gone(peer); }
 
@@ -39,10 +43,14 @@ class MpiLink final : public Link {
     Message* message;
     uint32_t id = 0;  // of a large send
     std::unique_ptr<Letter> letter;
-    std::vector<MPI_Request> requests;
+    size_t requests = 0;   // that have not ended
+    bool inBurst = false;  // of a receive
   };
+  using Place = std::list<Transfer>::iterator;
 
-  void postData(Transfer& transfer, int tag);
+  MPI_Request* track(Place transfer);
+  void postData(Place transfer, int tag);
+  bool pollTransfers(Listener& listener);
   uint32_t reserveId();
   bool pollInbox(Listener& listener);
 
@@ -53,8 +61,12 @@ class MpiLink final : public Link {
   uint32_t largestTag_ = 32767;
   uint32_t lastId_ = 0;
   std::unordered_set<uint32_t> idsInUse_;
-  std::list<Transfer> sends_;
-  std::list<Transfer> receives_;
+  std::list<Transfer> transfers_;
+  // One call tests them all, since each call of MPI's makes a round of all its transports.
+  std::vector<MPI_Request> requests_;
+  std::vector<Place> owners_;
+  std::vector<int> ended_;
+  std::optional<Clock::time_point> lingerUntil_;
   std::unique_ptr<Letter> inbox_ = std::make_unique<Letter>();
   MPI_Request inboxRequest_ = MPI_REQUEST_NULL;
 };

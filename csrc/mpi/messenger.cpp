@@ -86,7 +86,7 @@ void Messenger::locked(c10::function_ref<void()> action) {
         end(*pending_.begin()->first, std::current_exception());
       }
     }
-    idle_ = pending_.empty();
+    idle_ = pending_.empty() && (health_->failed() || !link_->lingers());
     ended.swap(ended_);
   }
   if (ended.empty()) {
