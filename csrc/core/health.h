@@ -40,6 +40,8 @@ class Health {
 
   // Each Vigil calls it with the time that it has lasted. It may throw Failure.
   std::function<void(Clock::duration waited)> lookout;
+  // While the group's kernels are being aborted, callers are not told of the failure before this.
+  std::atomic<Clock::time_point> quietUntil{};
 
  private:
   [[noreturn]] void refuse() const;

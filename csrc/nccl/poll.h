@@ -24,4 +24,9 @@ void pollUntil(Done done, Clock::duration longest = std::chrono::milliseconds(1)
   }
 }
 
+// Call it before raising a failure, or the caller's next kernels could meet those that are stuck.
+inline void awaitAbort(const Health& health) {
+  pollUntil([&] { return Clock::now() >= health.quietUntil.load(); });
+}
+
 }  // namespace pgx::nccl

@@ -14,6 +14,8 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr Timeout kInterval = 100ms;
+// An abort ends its kernels first. What follows may wait for those of other groups.
+constexpr Timeout kAbortHeadStart = 500ms;
 
 // Returns which flights have ended, and hands over their tensors.
 std::vector<bool> askDevice(const std::vector<std::shared_ptr<Flight>>& flights, c10::Device device,
@@ -220,10 +222,19 @@ void Watchdog::fail(const std::string& reason) {
 }
 
 void Watchdog::abort(const std::string& reason) {
+  std::unique_lock lock(mutex_);
+  const auto communicators = std::exchange(communicators_, {});
+  if (!communicators.empty()) {
+    health_->quietUntil = Clock::now() + kAbortHeadStart;
+  }
   health_->fail(reason);
   aborted_ = true;
-  if (const auto communicators = forgetAll(); !communicators.empty()) {
+  lock.unlock();
+  if (communicators.empty()) {
+    awaitAbort(*health_);  // another thread may be at it
+  } else {
     abortAll(communicators, *device_);
+    health_->quietUntil = Clock::time_point();
   }
 }
 

@@ -47,6 +47,7 @@ std::exception_ptr StreamWork::exception() const {
 void StreamWork::throwIfFailed() const {
   fork_.check();
   if (const auto error = exception()) {
+    awaitAbort(*health_);
     raiseToCaller(error);
   }
 }

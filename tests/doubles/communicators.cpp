@@ -332,6 +332,7 @@ ncclResult_t ncclCommAbort(ncclComm_t comm) {
   if (comm->callers > 0 && !comm->config.blocking) {
     undefined("a non-blocking communicator was aborted while another thread used it");
   }
+  std::this_thread::sleep_for(1ms * setting("NCCL_DOUBLE_ABORT_MS", 0));
   *comm->aborted = true;
   while (comm->callers > 0) {
     std::this_thread::sleep_for(1ms);

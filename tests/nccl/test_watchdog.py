@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from tests import jobs
 from tests.conformance.operations import OPERATIONS, Case
-from tests.nccl.helpers import Options, either_mode, full, gpu, meet, needs_doubles, works
+from tests.nccl.helpers import Log, Options, either_mode, full, gpu, meet, needs_doubles, works
 
 pytestmark = pytest.mark.ranks(*jobs.nccl(2))
 
@@ -123,6 +123,38 @@ def test_with_raise_a_timeout_aborts_and_the_next_wait_and_call_raise(device, ra
             verify_late(Case(group, device, async_op=True, **form).start(name))
         with pytest.raises(dist.DistBackendError, match=r"can no longer be used.*timed out"):
             dist.barrier(group)
+    meet()
+    dist.destroy_process_group(group)
+    assert works(dist.group.WORLD, device)
+
+
+@needs_doubles
+@pytest.mark.parametrize("told_by", ["wait", "call"])
+def test_other_groups_work_as_soon_as_the_error_is_raised(device, rank, told_by, monkeypatch):
+    """Their kernels must not meet the one that is stuck, which only the abort ends."""
+    monkeypatch.setenv("NCCL_DOUBLE_ABORT_MS", "50")
+    assert works(dist.group.WORLD, device)
+    group = impatient(device, on_error="raise")
+    if rank == 0:
+        work = dist.all_reduce(full(1, device), group=group, async_op=True)
+        while not work.is_completed():
+            time.sleep(0.001)
+        with pytest.raises(dist.DistBackendError, match="timed out"):
+            work.wait() if told_by == "wait" else dist.barrier(group)
+    assert works(dist.group.WORLD, device)
+    meet()
+
+
+@needs_doubles
+def test_an_abort_that_hangs_does_not_hold_the_error_back(device, rank, monkeypatch):
+    monkeypatch.setenv("NCCL_DOUBLE_ABORT_MS", str(2000 * (rank == 0)))
+    log = Log()
+    group = impatient(device, on_error="raise")
+    if rank == 0:
+        work = dist.all_reduce(full(1, device), group=group, async_op=True)
+        with pytest.raises(dist.DistBackendError, match="timed out"):
+            work.wait(timedelta(seconds=60))
+        assert log.communicators()[-1].end == ""
     meet()
     dist.destroy_process_group(group)
     assert works(dist.group.WORLD, device)
