@@ -48,13 +48,16 @@ bool RoutedWork::wait(std::chrono::milliseconds timeout) {
       inner_->wait(timeout);
       waited_ = onCpu_;
     }
-  } catch (const std::exception&) {
-    // A wait that only gave up leaves the call pending.
-    if (timeout != kNoTimeout && !inner_->isCompleted()) {
+  } catch (const std::exception& thrown) {
+    const std::exception_ptr failure = inner_->exception();
+    // A wait that only gave up leaves the call as it is, even if that has ended since.
+    if (timeout != kNoTimeout && !failure) {
       setWatched(false);
       throw;
     }
-    std::rethrow_exception(onError(std::current_exception()));
+    // It may have given up on one part while another had failed. Ctrl-C is no c10::Error.
+    const bool hidesFailure = failure && dynamic_cast<const c10::Error*>(&thrown) != nullptr;
+    std::rethrow_exception(onError(hidesFailure ? failure : std::current_exception()));
   }
   finish();
   c10d::Work::synchronize();
