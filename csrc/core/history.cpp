@@ -182,6 +182,7 @@ void History::writeNews(const std::string& folder) {
 }
 
 void History::write(const std::string& folder, int rank) {
+  const std::lock_guard lock(writing_);
   const Logbook::Copy copy = log.copy(rank);
   const std::string path = c10::str(folder, "/", setup_.token, "-", rank, ".json");
   const std::string draft = c10::str(path, ".", rank_, "-", gettid(), ".draft");

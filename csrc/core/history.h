@@ -60,6 +60,7 @@ class History : public std::enable_shared_from_this<History> {
   const ForkGuard fork_;
   Setup setup_;
 
+  std::mutex writing_;  // or one thread's older copy of a ring could replace another's
   std::mutex mutex_;
   std::optional<std::string> advice_;  // set by the first failure, or by `dismiss`
   uint64_t announced_ = 0;
