@@ -8,6 +8,8 @@ namespace pgx::nccl {
 namespace {
 
 constexpr const char* kSomeStay = "captured";
+// For an abort to end its kernels. It returns only once the communicator's graphs are deleted.
+constexpr Timeout kCapturedGrace = std::chrono::milliseconds(200);
 
 std::future<void> inBackground(c10::Device device, std::function<void()> job) {
   std::packaged_task task([device, job = std::move(job)] {
@@ -27,17 +29,14 @@ std::future<void> inBackground(c10::Device device, std::function<void()> job) {
 }  // namespace
 
 void abortAll(const std::vector<std::shared_ptr<Communicator>>& communicators, c10::Device device) {
-  std::vector<std::future<void>> awaited;
+  std::vector<std::pair<std::future<void>, Timeout>> aborts;
   // A thread for each, since one may not end until another's kernels have.
   for (const auto& communicator : communicators) {
-    auto done = inBackground(device, [communicator] { communicator->abort(); });
-    if (!communicator->captured) {
-      awaited.push_back(std::move(done));
-    }
+    aborts.emplace_back(inBackground(device, [communicator] { communicator->abort(); }),
+                        communicator->captured ? kCapturedGrace : kAbortGrace);
   }
-  const auto deadline = Clock::now() + kAbortGrace;
-  for (const auto& done : awaited) {
-    done.wait_until(deadline);
+  for (const auto start = Clock::now(); const auto& [done, grace] : aborts) {
+    done.wait_until(start + grace);
   }
 }
 

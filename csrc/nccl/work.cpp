@@ -115,6 +115,7 @@ c10::intrusive_ptr<c10::ivalue::Future> StreamWork::getFuture() {
     const c10::DeviceGuard device(launch_.caller.device());
     future_ = makeFuture(launch_.caller.device());
     if (const auto error = exception()) {
+      awaitAbort(*health_);
       future_->setError(error);
     } else {
       const c10::OptionalStreamGuard guard(

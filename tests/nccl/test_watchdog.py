@@ -129,18 +129,31 @@ def test_with_raise_a_timeout_aborts_and_the_next_wait_and_call_raise(device, ra
 
 
 @needs_doubles
-@pytest.mark.parametrize("told_by", ["wait", "call"])
-def test_other_groups_work_as_soon_as_the_error_is_raised(device, rank, told_by, monkeypatch):
+@pytest.mark.parametrize("told_by", ["wait", "call", "future"])
+@pytest.mark.parametrize("captured", [False, True])
+def test_other_groups_work_as_soon_as_the_error_is_raised(
+    device, rank, told_by, captured, monkeypatch
+):
     """Their kernels must not meet the one that is stuck, which only the abort ends."""
     monkeypatch.setenv("NCCL_DOUBLE_ABORT_MS", "50")
     assert works(dist.group.WORLD, device)
-    group = impatient(device, on_error="raise")
+    group, tensor = impatient(device, on_error="raise"), full(1, device)
+    if captured:  # then the abort cannot finish
+        with gpu().graph(_graph := gpu().CUDAGraph()):
+            dist.all_reduce(tensor, group=group)
     if rank == 0:
-        work = dist.all_reduce(full(1, device), group=group, async_op=True)
+        work = dist.all_reduce(tensor, group=group, async_op=True)
         while not work.is_completed():
             time.sleep(0.001)
-        with pytest.raises(dist.DistBackendError, match="timed out"):
-            work.wait() if told_by == "wait" else dist.barrier(group)
+        tell = {
+            "wait": work.wait,
+            "call": lambda: dist.barrier(group),
+            "future": lambda: work.get_future().wait(),
+        }[told_by]
+        with pytest.raises(
+            RuntimeError if told_by == "future" else dist.DistBackendError, match="timed out"
+        ):
+            tell()
     assert works(dist.group.WORLD, device)
     meet()
 
