@@ -183,6 +183,14 @@ void History::writeNews(const std::string& folder) {
 
 void History::write(const std::string& folder, int rank) {
   const std::lock_guard lock(writing_);
+  uint64_t edition = 0;
+  do {  // this copy may have replaced a neighbour's later one
+    edition = log.edition(rank);
+    writeCopy(folder, rank);
+  } while (log.claimedAfter(rank, edition));
+}
+
+void History::writeCopy(const std::string& folder, int rank) {
   const Logbook::Copy copy = log.copy(rank);
   const std::string path = c10::str(folder, "/", setup_.token, "-", rank, ".json");
   const std::string draft = c10::str(path, ".", rank_, "-", gettid(), ".draft");

@@ -54,6 +54,7 @@ class History : public std::enable_shared_from_this<History> {
   static void writeNews(const std::string& folder);
   std::vector<int> missingFrom(uint64_t sequence);
   void write(const std::string& folder, int rank);
+  void writeCopy(const std::string& folder, int rank);
 
   const int rank_;
   const int size_;

@@ -68,6 +68,7 @@ class Logbook {
   uint64_t edition(int rank) const { return page(rank).written + 1; }
   // Whether no rank has asked for this edition before.
   bool claim(int rank, uint64_t edition) { return page(rank).claimed.exchange(edition) != edition; }
+  bool claimedAfter(int rank, uint64_t edition) const { return page(rank).claimed > edition; }
   void noteSaved(int rank, uint64_t edition) { page(rank).saved = edition; }
   bool saved(int rank, uint64_t edition) const { return page(rank).saved >= edition; }
 

@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import signal
+import time
 from pathlib import Path
 
 import pytest
@@ -81,6 +82,30 @@ def test_a_rank_raises_only_when_the_files_of_its_host_exist(device, job, rank):
             assert len(files_of(group, folder)) == 3
         meet(device)
         dist.destroy_process_group(group)
+
+
+@pytest.mark.ranks(*jobs.shm(2), backend=None)
+def test_a_slow_neighbours_copy_does_not_replace_a_later_one(
+    device, job, rank, tmp_path, monkeypatch
+):
+    """Rank 0 is held up at a pipe, which stands where it drafts rank 1's file."""
+    monkeypatch.setenv("TORCH_PGX_HISTORY_DIR", str(tmp_path))
+    jobs.init(job)
+    group = connected(job, device, seconds=0.05)
+    _, path = sorted(files_of(group, Path(torch_pgx.write_history())))
+    dist.broadcast(writer := torch.tensor(os.getpid()), 0)
+    draft = Path(f"{path}.0-{writer}.draft")
+    if rank == 0:
+        os.mkfifo(draft)
+    meet(device)
+    time.sleep(0.5 * rank)
+    with pytest.raises(dist.DistBackendError, match="check --history"):
+        dist.recv(torch.ones(1), 1 - rank, group)
+    if rank == 1:
+        draft.read_text()
+    meet(device)
+    assert path.is_file()
+    assert json.loads(path.read_text())["calls"][-1]["state"] == "failed"
 
 
 @pytest.mark.ranks(2, backend=None)
