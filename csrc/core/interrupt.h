@@ -16,8 +16,27 @@ struct Interpreter {
   // These act on the main thread only, and take the GIL there.
   bool (*isInterrupted)() = [] { return false; };
   void (*raiseIfInterrupted)() = [] {};
+  // The first returns null unless this thread held the GIL.
+  void* (*releaseGil)() = []() -> void* { return nullptr; };
+  void (*restoreGil)(void* thread) = [](void*) {};
 };
 inline Interpreter interpreter;
+
+// torch calls a handle with the GIL held, except to wait. Hold one of these there before blocking
+// on another thread, which needs the GIL to free a tensor.
+class GilRelease {
+ public:
+  GilRelease() = default;
+  GilRelease(const GilRelease&) = delete;
+  ~GilRelease() noexcept(false) {  // at exit, Python unwinds a daemon thread from here
+    if (thread_ != nullptr) {
+      interpreter.restoreGil(thread_);
+    }
+  }
+
+ private:
+  void* const thread_ = interpreter.releaseGil();
+};
 
 // Other threads cannot ask Python, and the main one may be inside torch, waiting for a future.
 // After `countInterrupts`, each SIGINT is counted on its way to Python's handler. Any

@@ -1,4 +1,4 @@
-// Tells core/interrupt.h how to ask Python about Ctrl-C.
+// Tells core/interrupt.h how to ask Python about Ctrl-C, and how to let go of the GIL.
 #pragma once
 
 #include <torch/csrc/utils/pybind.h>
@@ -40,6 +40,12 @@ inline void bindInterpreter() {
       PyErr_SetNone(PyExc_KeyboardInterrupt);
       throw py::error_already_set();
     });
+  };
+  interpreter.releaseGil = []() -> void* {
+    return Py_IsInitialized() && PyGILState_Check() ? PyEval_SaveThread() : nullptr;
+  };
+  interpreter.restoreGil = [](void* thread) {
+    PyEval_RestoreThread(static_cast<PyThreadState*>(thread));
   };
 }
 

@@ -1,6 +1,7 @@
 #include "core/work.h"
 
 #include <c10/core/DeviceGuard.h>
+#include <c10/core/StreamGuard.h>
 
 namespace pgx {
 namespace {
@@ -36,10 +37,8 @@ class JoinedWork final : public c10d::Work {
   }
 
   bool wait(Timeout timeout) override {
-    const auto start = Clock::now();
-    for (const auto& work : works_) {
-      const auto left = timeout - std::chrono::duration_cast<Timeout>(Clock::now() - start);
-      work->wait(timeout == kNoTimeout ? kNoTimeout : std::max(left, Timeout(1)));
+    for (const SharedTimeout shared(timeout); const auto& work : works_) {
+      work->wait(shared.left());
     }
     return true;
   }
@@ -59,6 +58,12 @@ class JoinedWork final : public c10d::Work {
         return joined->setError(all.exception_ptr());
       }
       const c10::DeviceGuard guard(device);
+      // NCCL's futures are complete from the start, and the caller's stream must not wait for them.
+      c10::OptionalStreamGuard aside;
+      if (!device.is_cpu()) {
+        const c10::impl::VirtualGuardImpl api(device.type());
+        aside.reset_stream(api.getStreamFromGlobalPool(device));
+      }
       std::vector<at::Tensor> tensors;
       for (const c10::intrusive_ptr<Future> future : futures) {
         future->wait();  // orders this stream, on which `joined` completes

@@ -40,6 +40,24 @@ class Work final : public c10d::Work {
 c10::intrusive_ptr<c10::ivalue::Future> makeFuture(c10::Device device);
 c10d::OpType opTypeOf(Kind kind);
 
+// One wait's timeout, for several handles in turn.
+class SharedTimeout {
+ public:
+  explicit SharedTimeout(Timeout whole)
+      : whole_(whole), start_(whole == kNoTimeout ? Clock::time_point() : Clock::now()) {}
+
+  Timeout left() const {
+    return whole_ == kNoTimeout
+               ? kNoTimeout
+               : std::max(whole_ - std::chrono::duration_cast<Timeout>(Clock::now() - start_),
+                          Timeout(1));
+  }
+
+ private:
+  const Timeout whole_;
+  const Clock::time_point start_;
+};
+
 // One handle for all the calls of a coalescing block.
 c10::intrusive_ptr<c10d::Work> joinWorks(int rank,
                                          std::vector<c10::intrusive_ptr<c10d::Work>> works);

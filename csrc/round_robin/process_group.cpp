@@ -151,8 +151,14 @@ WorkPtr ProcessGroupRoundRobin::inStripes(const Stripes& stripes, const Plan& pl
     }
     begin = end;
   }
-  return c10::make_intrusive<RoutedWork>(std::move(parts), children_, label, plan.device.is_cpu(),
-                                         stripes.ending());
+  auto ending = stripes.ending();
+  const bool copiesBack = ending->finish != nullptr;
+  const auto work = c10::make_intrusive<RoutedWork>(std::move(parts), children_, label,
+                                                    plan.device.is_cpu(), std::move(ending));
+  if (copiesBack && !plan.device.is_cpu()) {
+    work->finishOnStream(plan.device);
+  }
+  return work;
 }
 
 WorkPtr ProcessGroupRoundRobin::barrier(const c10d::BarrierOptions& opts) {

@@ -28,12 +28,19 @@ RoutedWork::RoutedWork(Parts parts, std::shared_ptr<Children> children, const La
       onCpu_(onCpu),
       ending_(std::move(ending)) {}
 
+void RoutedWork::finishOnStream(c10::Device device) {
+  wait(kNoTimeout);
+  ending_->finished.emplace(device);
+}
+
 bool RoutedWork::isCompleted() {
   if (!waited_ && !inner_->isCompleted()) {
     return false;
   }
   if (const std::exception_ptr error = inner_->exception()) {
-    onError(error);
+    onError(error, failedChild(false));
+  } else if (ending_ && ending_->finished && !ending_->finished->reached()) {
+    return false;
   } else {
     finish();
   }
@@ -41,27 +48,44 @@ bool RoutedWork::isCompleted() {
 }
 
 bool RoutedWork::wait(std::chrono::milliseconds timeout) {
+  auto part = parts_.begin();
   try {
     // Some of Gloo's handles write their result in every wait. On a GPU, each orders its stream.
     if (!waited_) {
       setWatched(true);
-      inner_->wait(timeout);
+      for (const SharedTimeout shared(timeout); part != parts_.end(); ++part) {
+        part->second->wait(shared.left());
+      }
       waited_ = onCpu_;
     }
   } catch (const std::exception& thrown) {
-    const std::exception_ptr failure = inner_->exception();
-    // A wait that only gave up leaves the call as it is, even if that has ended since.
-    if (timeout != kNoTimeout && !failure) {
-      setWatched(false);
-      throw;
+    // Giving up is a c10::Error. Ctrl-C is none, nor is what Gloo throws without recording it.
+    if (timeout == kNoTimeout || dynamic_cast<const c10::Error*>(&thrown) == nullptr) {
+      std::rethrow_exception(onError(std::current_exception(), part->first));
     }
-    // It may have given up on one part while another had failed. Ctrl-C is no c10::Error.
-    const bool hidesFailure = failure && dynamic_cast<const c10::Error*>(&thrown) != nullptr;
-    std::rethrow_exception(onError(hidesFailure ? failure : std::current_exception()));
+    // It may have given up on one part while another had failed.
+    if (const std::exception_ptr failure = inner_->exception()) {
+      std::rethrow_exception(onError(failure, failedChild(false)));
+    }
+    setWatched(false);
+    throw;
   }
   finish();
   c10d::Work::synchronize();
   return true;
+}
+
+void RoutedWork::synchronize() {
+  const GilRelease unlocked;
+  wait(kNoTimeout);
+}
+
+Tensors RoutedWork::result() {
+  if (ending_) {
+    return ending_->results;
+  }
+  const bool inCallbacks = waited_ && !inner_->isCompleted();  // Gloo's
+  return inCallbacks ? inner_->getFuture()->value().toTensorVector() : inner_->result();
 }
 
 c10::intrusive_ptr<c10::ivalue::Future> RoutedWork::getFuture() {
@@ -71,12 +95,11 @@ c10::intrusive_ptr<c10::ivalue::Future> RoutedWork::getFuture() {
   auto settle = [self = c10::intrusive_ptr<RoutedWork>::reclaim_copy(this)](
                     c10::ivalue::Future& done) -> std::exception_ptr {
     if (done.hasError()) {
-      return self->onError(done.exception_ptr(), true);
+      return self->onError(done.exception_ptr(), self->failedChild(true));
     }
     self->waited_ = self->onCpu_;
-    if (self->onCpu_ || self->ending_) {
-      self->finish();
-    }
+    // On a GPU the call may still run, and later ones must follow it.
+    self->onCpu_ ? self->finish() : self->runEnding();
     return nullptr;
   };
   if (onCpu_) {
@@ -97,26 +120,39 @@ c10::intrusive_ptr<c10::ivalue::Future> RoutedWork::getFuture() {
       c10::ListType::ofTensors());
 }
 
-std::exception_ptr RoutedWork::onError(const std::exception_ptr& error, bool inCallback) {
+size_t RoutedWork::failedChild(bool inCallback) const {
   const auto culprit = std::ranges::find_if(parts_, [&](const auto& part) {
     return inCallback ? parts_.size() > 1 && part.second->getFuture()->hasError()
                       : part.second->exception() != nullptr;
   });
-  const size_t index = (culprit == parts_.end() ? parts_[0] : *culprit).first;
-  const std::exception_ptr explained = children_->onError(error, index, label_);
+  return (culprit == parts_.end() ? parts_[0] : *culprit).first;
+}
+
+std::exception_ptr RoutedWork::onError(const std::exception_ptr& error, size_t child) {
+  const GilRelease unlocked;
+  const std::exception_ptr explained = children_->onError(error, child, label_);
   children_->forget(this);
   return explained;
 }
 
-void RoutedWork::finish() {
-  if (ending_) {
-    // Dropped at once, since a barrier's holds the calls before it.
-    std::call_once(finished_, [&] {
-      if (const auto finish = std::exchange(ending_->finish, nullptr)) {
-        finish();
-      }
-    });
+void RoutedWork::runEnding() {
+  if (!ending_) {
+    return;
   }
+  const GilRelease unlocked;
+  // Dropped at once, since a barrier's holds the calls before it.
+  std::call_once(finished_, [&] {
+    if (const auto finish = std::exchange(ending_->finish, nullptr)) {
+      finish();
+    }
+  });
+  if (ending_->finished) {
+    ending_->finished->precedeCurrentStream();
+  }
+}
+
+void RoutedWork::finish() {
+  runEnding();
   children_->history->log.end(label_.line, Logbook::State::Done);
   children_->forget(this);
 }

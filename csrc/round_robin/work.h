@@ -1,6 +1,7 @@
 #pragma once
 
 #include "round_robin/children.h"
+#include "round_robin/stream_mark.h"
 
 namespace pgx::round_robin {
 
@@ -13,16 +14,20 @@ class RoutedWork final : public c10d::Work {
   struct Ending {
     Tensors results;
     std::function<void()> finish;
+    std::optional<StreamMark> finished;  // see `finishOnStream`
   };
 
   RoutedWork(Parts parts, std::shared_ptr<Children> children, const Label& label, bool onCpu,
              std::unique_ptr<Ending> ending = nullptr);
 
+  // Queues the ending on the caller's stream, which owns its memory. Later waits follow that.
+  void finishOnStream(c10::Device device);
+
   bool isCompleted() override;
   bool wait(std::chrono::milliseconds timeout) override;
-  void synchronize() override { wait(kNoTimeout); }
+  void synchronize() override;
   c10::intrusive_ptr<c10::ivalue::Future> getFuture() override;
-  Tensors result() override { return ending_ ? ending_->results : inner_->result(); }
+  Tensors result() override;
 
   bool isSuccess() const override { return !inner_->exception(); }
   std::exception_ptr exception() const override { return inner_->exception(); }
@@ -31,7 +36,9 @@ class RoutedWork final : public c10d::Work {
   uint64_t getSequencenumber() const override { return inner_->getSequencenumber(); }
 
  private:
-  std::exception_ptr onError(const std::exception_ptr& error, bool inCallback = false);
+  size_t failedChild(bool inCallback) const;
+  std::exception_ptr onError(const std::exception_ptr& error, size_t child);
+  void runEnding();
   void finish();
   void setWatched(bool watched) { children_->history->log.setWatched(label_.line, watched); }
 

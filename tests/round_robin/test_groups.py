@@ -4,7 +4,6 @@ import ctypes
 import gc
 import os
 import pickle
-import re
 import time
 from datetime import timedelta
 
@@ -17,22 +16,12 @@ import torch_pgx
 from tests import jobs
 from tests.conformance.operations import Case
 from tests.nccl.helpers import needs_doubles
-from tests.round_robin.helpers import CPU, POLICIES, owning
+from tests.round_robin.helpers import CPU, owning
 from torch_pgx._lifecycle import Membership
 from torch_pgx._round_robin.options import Child, Options
 from torch_pgx.testing import Job
 
 pytestmark = pytest.mark.ranks(Job(3, "gloo"))
-
-
-def keep_waiting(work, tries, seconds):
-    for _ in range(tries):
-        try:
-            return work.wait(timedelta(seconds=seconds))
-        except RuntimeError as error:
-            if not re.search(r"still pending|^Operation timed out!", str(error)):
-                raise
-    pytest.fail("the call neither ended nor failed")
 
 
 @pytest.mark.ranks(Job(3, "gloo"), timeout=30)
@@ -43,45 +32,6 @@ def test_an_abort_does_not_wait_for_gloo(rank):
         group.abort()
     dist.barrier()
     dist.destroy_process_group(group)
-
-
-def test_the_error_of_a_striped_call_names_the_child_that_failed(rank):
-    children = [dist.new_group(backend="gloo") for _ in range(2)]
-    group = torch_pgx.round_robin(children, **POLICIES[1])
-    if rank == 0:
-        children[1]._get_backend(CPU)._set_default_timeout(timedelta(milliseconds=100))
-        with pytest.raises(dist.DistBackendError, match=r"child 1: .*Timed out"):
-            dist.all_reduce(torch.ones(1024), group=group)
-    else:
-        dist.all_reduce(torch.ones(512), group=children[0])
-    dist.barrier()
-
-
-@pytest.mark.parametrize("broken", [0, 1])
-def test_a_wait_with_a_timeout_reports_one_stripes_failure_while_another_runs(rank, broken):
-    children = [dist.new_group(backend="pgx_mpi") for _ in range(2)]
-    group = torch_pgx.round_robin(children, **POLICIES[1])
-    dist.barrier()
-    if rank == 0:
-        jobs.set_timeout(children[broken], 0.05)
-        work = dist.all_reduce(torch.ones(1024), group=group, async_op=True)
-        with pytest.raises(dist.DistBackendError, match="after 50 ms waiting for ranks 1-2"):
-            keep_waiting(work, tries=10, seconds=0.3)
-        with pytest.raises(dist.DistBackendError, match=f"be used: child {broken} failed"):
-            dist.all_reduce(torch.ones(1), group=group)
-    dist.barrier()
-    if rank != 0:
-        dist.all_reduce(torch.ones(512), group=children[1 - broken])
-
-
-@pytest.mark.parametrize("backend", ["gloo", "pgx_mpi"])
-def test_a_call_that_ends_just_as_a_wait_gives_up_is_no_failure(rank, backend):
-    group = owning([backend] * 2)
-    for turn in range(500):
-        dist.all_reduce(tensor := torch.ones(1), group=group)
-        time.sleep((rank == 1) * (0.0007 + 0.000001 * turn))
-        keep_waiting(dist.all_reduce(tensor, group=group, async_op=True), 60_000, seconds=0.001)
-        assert tensor.item() == 9
 
 
 @needs_doubles

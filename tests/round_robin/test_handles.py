@@ -1,0 +1,174 @@
+"""Waiting for a round-robin call, polling it, and taking its future."""
+
+import re
+import time
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import torch_pgx
+from tests import jobs
+from tests.nccl.helpers import be_late, full, gpu, meet, needs_doubles, only, stall, works
+from tests.round_robin.helpers import POLICIES, owning
+from torch_pgx.testing import Job
+
+pytestmark = pytest.mark.ranks(Job(3, "gloo"), timeout=60)
+
+
+def keep_waiting(work, tries, seconds):
+    for _ in range(tries):
+        try:
+            return work.wait(timedelta(seconds=seconds))
+        except RuntimeError as error:
+            if not re.search(r"still pending|^Operation timed out!", str(error)):
+                raise
+    pytest.fail("the call neither ended nor failed")
+
+
+def poll(work):
+    while not work.is_completed():
+        pass
+
+
+def all_reduce(group, count):
+    return dist.all_reduce(torch.ones(3 * count), group=group, async_op=True)
+
+
+def reduce_scatter(group, count):
+    """Gloo's handle for it only throws, and never says that it has failed."""
+    output, *parts = (torch.ones(count) for _ in range(4))
+    return dist.reduce_scatter(output, parts, group=group, async_op=True)
+
+
+@pytest.mark.parametrize("call", [all_reduce, reduce_scatter])
+@pytest.mark.parametrize("patience", [timedelta(0), timedelta(seconds=30)], ids=["plain", "timed"])
+def test_the_error_of_a_striped_call_names_the_child_that_failed(rank, call, patience):
+    children = [dist.new_group(backend="gloo") for _ in range(2)]
+    group = torch_pgx.round_robin(children, **POLICIES[1])
+    if rank == 0:
+        jobs.set_timeout(children[1], 0.1)
+        with pytest.raises(dist.DistBackendError, match=r"child 1: .*Timed out"):
+            call(group, 1024).wait(patience)
+        with pytest.raises(dist.DistBackendError, match="be used: child 1 failed"):
+            call(group, 1)
+    else:
+        call(children[0], 512).wait()
+    dist.barrier()
+
+
+@pytest.mark.parametrize("broken", [0, 1])
+def test_a_wait_with_a_timeout_reports_one_stripes_failure_while_another_runs(rank, broken):
+    children = [dist.new_group(backend="pgx_mpi") for _ in range(2)]
+    group = torch_pgx.round_robin(children, **POLICIES[1])
+    dist.barrier()
+    if rank == 0:
+        jobs.set_timeout(children[broken], 0.05)
+        work = dist.all_reduce(torch.ones(1024), group=group, async_op=True)
+        with pytest.raises(dist.DistBackendError, match="after 50 ms waiting for ranks 1-2"):
+            keep_waiting(work, tries=10, seconds=0.3)
+        with pytest.raises(dist.DistBackendError, match=f"be used: child {broken} failed"):
+            dist.all_reduce(torch.ones(1), group=group)
+    dist.barrier()
+    if rank != 0:
+        dist.all_reduce(torch.ones(512), group=children[1 - broken])
+
+
+@pytest.mark.parametrize("backend", ["gloo", "pgx_mpi"])
+def test_a_call_that_ends_just_as_a_wait_gives_up_is_no_failure(rank, backend):
+    group = owning([backend] * 2)
+    for turn in range(500):
+        dist.all_reduce(tensor := torch.ones(1), group=group)
+        time.sleep((rank == 1) * (0.0007 + 0.000001 * turn))
+        keep_waiting(dist.all_reduce(tensor, group=group, async_op=True), 60_000, seconds=0.001)
+        assert tensor.item() == 9
+
+
+def test_polling_a_failed_call_lets_another_child_free_a_tensor(rank):
+    """torch polls with the GIL held, and freeing takes it."""
+    group = owning(["pgx_mpi"] * 2)
+    dist.barrier()
+    if rank == 0:
+        jobs.set_timeout(group, 0.2)
+        work = all_reduce(group, 1)
+        jobs.set_timeout(group, 600)
+        dist.all_gather_single(torch.ones(3), torch.ones(1), group, async_op=True)
+        poll(work)
+        with pytest.raises(dist.DistBackendError, match="timed out after 200 ms"):
+            work.wait()
+    dist.barrier()
+
+
+def test_polling_a_barrier_lets_its_future_free_a_tensor(rank):
+    group = owning(["gloo"] * 2)
+    for _ in range(50):
+        time.sleep(0.002 * rank)
+        all_reduce(group, 1)
+        work = dist.barrier(group, async_op=True)
+        future = work.get_future()
+        poll(work)
+        assert future.wait() == []
+
+
+def test_a_call_has_its_result_while_its_callbacks_run(rank):
+    group = owning(["gloo"] * 2)
+    time.sleep(0.05 * rank)
+    work = all_reduce(group, 1)
+    work.get_future().then(lambda _: time.sleep(0.2))
+    poll(work)
+    assert [each.tolist() for each in work.result()] == [[3, 3, 3]]
+
+
+@pytest.mark.ranks(*jobs.nccl_stripes(2))
+@pytest.mark.parametrize("first", ["wait", "get_future"])
+@pytest.mark.parametrize("then", ["wait", "future", "poll"])
+def test_a_strided_result_is_in_place_for_every_stream(device, rank, first, then):
+    """It is copied back from the stripes only once, on one stream."""
+    tensor = full(1, device, 2_000_000)[::2]
+    be_late(rank)
+    work = dist.all_reduce(tensor, async_op=True)
+    with gpu().stream(gpu().Stream()):
+        stall(0.3)
+        getattr(work, first)()
+    with gpu().stream(gpu().Stream()):
+        if then == "poll":
+            poll(work)
+        else:
+            (work if then == "wait" else work.get_future()).wait()
+        assert only(tensor[-1000:].clone()) == 2
+
+
+def side_by_side(device, monkeypatch):
+    """A striped group, and its children, which run at once."""
+    monkeypatch.setenv("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
+    children = [dist.new_group(), dist.new_group()]
+    assert works(group := torch_pgx.round_robin(children, **POLICIES[1]), device)
+    return group, children
+
+
+@needs_doubles
+@pytest.mark.ranks(*jobs.nccl(2, eager=True))
+def test_a_call_follows_a_striped_one_whose_future_was_taken(device, monkeypatch):
+    """Child 1, which has the last stripe, is held up. The next turn is child 0's."""
+    (group, children), tensor = side_by_side(device, monkeypatch), full(1, device)
+    with gpu().stream(gpu().Stream()):
+        stall()
+        dist.all_reduce(full(1, device), group=children[1], async_op=True)
+    dist.all_reduce(tensor, group=group, async_op=True).get_future()
+    dist.all_reduce(tensor[-8:], group=group)
+    assert only(tensor[-8:]) == 4
+
+
+@needs_doubles
+@pytest.mark.ranks(*jobs.nccl(2, eager=True), timeout=30)
+def test_taking_a_future_does_not_hold_up_the_callers_stream(device, rank, monkeypatch):
+    """Or DDP could not compute beside a striped call. Rank 1 joins only once rank 0 has."""
+    (group, _), tensor = side_by_side(device, monkeypatch), full(1, device)
+    if rank == 1:
+        meet()
+    future = dist.all_reduce(tensor, group=group, async_op=True).get_future()
+    if rank == 0:
+        assert only(full(5, device)) == 5
+        meet()
+    assert only(future.wait()[0]) == 2
