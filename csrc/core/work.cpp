@@ -65,13 +65,15 @@ class JoinedWork final : public c10d::Work {
         aside.reset_stream(api.getStreamFromGlobalPool(device));
       }
       std::vector<at::Tensor> tensors;
+      std::vector<Future::WeakStorage> storages;  // a future orders only where it has some
       for (const c10::intrusive_ptr<Future> future : futures) {
         future->wait();  // orders this stream, on which `joined` completes
+        std::ranges::copy(future->storages(), std::back_inserter(storages));
         if (const c10::IValue value = future->value(); value.isTensorList()) {  // a barrier's isn't
           std::ranges::move(value.toTensorVector(), std::back_inserter(tensors));
         }
       }
-      joined->markCompleted(tensors);
+      joined->markCompleted(tensors, std::move(storages));
     });
     return joined;
   }

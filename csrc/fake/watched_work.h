@@ -2,6 +2,8 @@
 
 #include <torch/csrc/distributed/c10d/Work.hpp>
 
+#include "core/interrupt.h"
+
 namespace pgx::fake {
 
 // Another backend's handle, which calls `settle` before its owner can learn that the results are
@@ -32,8 +34,12 @@ class WatchedWork final : public c10d::Work {
     return completed;
   }
 
-  void synchronize() override { wait(kNoTimeout); }
-  void blockCurrentStream() override { wait(kNoTimeout); }
+  void synchronize() override {
+    const GilRelease unlocked;
+    wait(kNoTimeout);
+  }
+
+  void blockCurrentStream() override { synchronize(); }
 
   c10::intrusive_ptr<Future> getFuture() override {
     const auto future = inner_->getFuture();

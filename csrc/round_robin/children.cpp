@@ -30,7 +30,10 @@ bool hasFailed(c10d::Backend& backend) {
 Children::Children(std::vector<BackendPtr> backends,
                    const std::vector<c10::intrusive_ptr<c10d::ProcessGroup>>& lenders,
                    std::shared_ptr<History> history)
-    : history(std::move(history)), size_(backends.size()), backends_(std::move(backends)) {
+    : history(std::move(history)),
+      size_(backends.size()),
+      nccl_(backends.at(0)->supportsCoalescing()),
+      backends_(std::move(backends)) {
   for (const BackendPtr& backend : backends_) {
     gloo_.push_back(backend->getBackendName() == "gloo");
   }

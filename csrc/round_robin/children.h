@@ -30,6 +30,8 @@ class Children {
 
   size_t size() const { return size_; }
   bool includeGloo() const { return std::ranges::count(gloo_, true) != 0; }
+  // Whether a wait only orders a stream, and a future is complete from the start.
+  bool areNccl() const { return nccl_; }
   bool failed() const { return health_.failed(); }
   // Raises if the group has failed, or if that child was destroyed.
   BackendPtr get(size_t index) const;
@@ -57,6 +59,7 @@ class Children {
   void dropAbandoned();
 
   const size_t size_;
+  const bool nccl_;
   std::vector<bool> gloo_;  // by child
   std::vector<std::pair<std::string, const c10d::ProcessGroup*>> lenders_;
   Health health_;

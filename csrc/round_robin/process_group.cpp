@@ -151,11 +151,12 @@ WorkPtr ProcessGroupRoundRobin::inStripes(const Stripes& stripes, const Plan& pl
     }
     begin = end;
   }
-  auto ending = stripes.ending();
-  const bool copiesBack = ending->finish != nullptr;
+  // Every stream must see the copy. Waiting for children other than NCCL would block the host.
+  const bool copies = stripes.copiesBackOnGpu();
+  auto ending = stripes.ending(copies && !coalesces_);
   const auto work = c10::make_intrusive<RoutedWork>(std::move(parts), children_, label,
                                                     plan.device.is_cpu(), std::move(ending));
-  if (copiesBack && !plan.device.is_cpu()) {
+  if (copies && coalesces_) {
     work->finishOnStream(plan.device);
   }
   return work;

@@ -36,7 +36,7 @@ class StreamMark {
     const c10::DeviceGuard guard(stream_.device());
     const c10::Stream current = api_.getStream(stream_.device());
     // A graph cannot depend on work outside it, nor that work on the graph's.
-    if (captured_ ? isCapturing(stream_) : !isCapturing(current)) {
+    if (current != stream_ && (captured_ ? isCapturing(stream_) : !isCapturing(current))) {
       event_->block(current);
     }
   }

@@ -81,14 +81,23 @@ std::vector<Tensors> Stripes::many(int64_t begin, int64_t end) const {
   return lists;
 }
 
-std::unique_ptr<RoutedWork::Ending> Stripes::ending() const {
+bool Stripes::copiesBackOnGpu() const {
+  const c10::Device device = one_.storage().device();  // a fake tensor's is meta
+  return !writeBacks_.empty() && !device.is_cpu() && !device.is_meta();
+}
+
+std::unique_ptr<RoutedWork::Ending> Stripes::ending(bool awaits) const {
   auto ending = std::make_unique<RoutedWork::Ending>();
   ending->results = results_;
   if (!writeBacks_.empty()) {
-    ending->finish = [writeBacks = writeBacks_] {
+    ending->finish = [writeBacks = writeBacks_, awaits, device = one_.device()] {
       for (const auto& [to, from] : writeBacks) {
         const c10::InferenceMode mode(to.is_inference());
         to.copy_(from);
+      }
+      if (awaits) {
+        const c10::DeviceGuard guard(device);
+        c10::impl::VirtualGuardImpl(device.type()).getStream(device).synchronize();
       }
     };
   }

@@ -19,8 +19,9 @@ class Stripes {
   int64_t length() const { return one_.numel(); }
   Tensors one(int64_t begin, int64_t end) const { return {one_.slice(0, begin, end)}; }
   std::vector<Tensors> many(int64_t begin, int64_t end) const;
-  // It moves results to tensors that are not contiguous.
-  std::unique_ptr<RoutedWork::Ending> ending() const;
+  bool copiesBackOnGpu() const;
+  // It moves results to tensors that are not contiguous. With `awaits`, the host waits for that.
+  std::unique_ptr<RoutedWork::Ending> ending(bool awaits) const;
 
  private:
   static std::optional<Stripes> cut(const at::Tensor& one, const Tensors& many, int rank, int size,

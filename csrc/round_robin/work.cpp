@@ -71,6 +71,7 @@ bool RoutedWork::wait(std::chrono::milliseconds timeout) {
     throw;
   }
   finish();
+  followEnding();
   c10d::Work::synchronize();
   return true;
 }
@@ -78,6 +79,11 @@ bool RoutedWork::wait(std::chrono::milliseconds timeout) {
 void RoutedWork::synchronize() {
   const GilRelease unlocked;
   wait(kNoTimeout);
+}
+
+void RoutedWork::blockCurrentStream() {
+  children_->areNccl() ? synchronize()
+                       : c10d::Work::blockCurrentStream();  // that trusts the future
 }
 
 Tensors RoutedWork::result() {
@@ -98,8 +104,14 @@ c10::intrusive_ptr<c10::ivalue::Future> RoutedWork::getFuture() {
       return self->onError(done.exception_ptr(), self->failedChild(true));
     }
     self->waited_ = self->onCpu_;
-    // On a GPU the call may still run, and later ones must follow it.
-    self->onCpu_ ? self->finish() : self->runEnding();
+    // On a GPU the call may still run, as may those before a barrier, and later ones must follow.
+    if (self->onCpu_) {
+      self->finish();
+    } else if (self->children_->areNccl()) {
+      self->followEnding();
+    } else {
+      self->runEnding();
+    }
     return nullptr;
   };
   if (onCpu_) {
@@ -115,7 +127,11 @@ c10::intrusive_ptr<c10::ivalue::Future> RoutedWork::getFuture() {
         if (const std::exception_ptr error = settle(done)) {
           std::rethrow_exception(error);
         }
-        return c10::IValue(results);
+        std::vector storages = done.storages();  // a future orders only where it has some
+        for (const at::Tensor& result : results) {
+          storages.push_back(result.storage().getWeakStorageImpl());
+        }
+        return std::tuple(c10::IValue(results), std::move(storages));
       },
       c10::ListType::ofTensors());
 }
@@ -146,7 +162,10 @@ void RoutedWork::runEnding() {
       finish();
     }
   });
-  if (ending_->finished) {
+}
+
+void RoutedWork::followEnding() const {
+  if (ending_ && ending_->finished) {
     ending_->finished->precedeCurrentStream();
   }
 }

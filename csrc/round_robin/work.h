@@ -26,6 +26,7 @@ class RoutedWork final : public c10d::Work {
   bool isCompleted() override;
   bool wait(std::chrono::milliseconds timeout) override;
   void synchronize() override;
+  void blockCurrentStream() override;
   c10::intrusive_ptr<c10::ivalue::Future> getFuture() override;
   Tensors result() override;
 
@@ -39,6 +40,7 @@ class RoutedWork final : public c10d::Work {
   size_t failedChild(bool inCallback) const;
   std::exception_ptr onError(const std::exception_ptr& error, size_t child);
   void runEnding();
+  void followEnding() const;
   void finish();
   void setWatched(bool watched) { children_->history->log.setWatched(label_.line, watched); }
 

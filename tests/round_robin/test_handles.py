@@ -12,9 +12,14 @@ import torch_pgx
 from tests import jobs
 from tests.nccl.helpers import be_late, full, gpu, meet, needs_doubles, only, stall, works
 from tests.round_robin.helpers import POLICIES, owning
+from torch_pgx._fake._native import watch
+from torch_pgx._round_robin.options import Options
 from torch_pgx.testing import Job
 
 pytestmark = pytest.mark.ranks(Job(3, "gloo"), timeout=60)
+
+_OVER_MPI = Options(["pgx_mpi"] * 2, **POLICIES[1])
+STAGED = jobs.accelerated(2, backend="pgx_round_robin", options=_OVER_MPI, name="stagedstripes")
 
 
 def keep_waiting(work, tries, seconds):
@@ -120,7 +125,7 @@ def test_a_call_has_its_result_while_its_callbacks_run(rank):
     assert [each.tolist() for each in work.result()] == [[3, 3, 3]]
 
 
-@pytest.mark.ranks(*jobs.nccl_stripes(2))
+@pytest.mark.ranks(*jobs.nccl_stripes(2), *STAGED)
 @pytest.mark.parametrize("first", ["wait", "get_future"])
 @pytest.mark.parametrize("then", ["wait", "future", "poll"])
 def test_a_strided_result_is_in_place_for_every_stream(device, rank, first, then):
@@ -139,11 +144,55 @@ def test_a_strided_result_is_in_place_for_every_stream(device, rank, first, then
         assert only(tensor[-1000:].clone()) == 2
 
 
+@pytest.mark.ranks(*jobs.nccl_stripes(2), *STAGED, timeout=30)
+def test_a_strided_call_does_not_block_the_host(device, rank):
+    """Rank 1 joins only once rank 0 has got past its call."""
+    dist.all_reduce(tensor := full(1, device, 2000)[::2])
+    assert only(tensor) == 2
+    if rank == 1:
+        meet()
+    work = dist.all_reduce(tensor, async_op=True)
+    if rank == 0:
+        meet()
+    work.wait()
+    assert only(tensor) == 4
+
+
+def test_a_strided_tensor_without_data_can_be_striped():
+    tensor = torch.ones(2000, device="meta")[::2]
+    work = dist.all_reduce(tensor, group=owning(["pgx_fake"] * 2, **POLICIES[1]), async_op=True)
+    assert work.wait()
+
+
+@pytest.mark.ranks(*jobs.nccl_stripes(2))
+@pytest.mark.parametrize("count", [1, 1000])
+def test_block_current_stream_orders_it(device, rank, count):
+    be_late(rank)
+    work = dist.all_reduce(tensor := full(1, device, count), async_op=True)
+    work.block_current_stream()
+    assert only(tensor.clone()) == 2
+
+
+@pytest.mark.ranks(*jobs.nccl_stripes(2))
+@pytest.mark.parametrize("held", [False, True])
+def test_a_strided_call_in_one_graph_does_not_spoil_the_next(device, held):
+    tensor, graphs, handles = full(1, device, 2000), [gpu().CUDAGraph() for _ in range(2)], []
+    dist.all_reduce(tensor[::2])
+    for graph in graphs:
+        with gpu().graph(graph):
+            handles.append(dist.all_reduce(tensor[::2], async_op=True))
+            (handles[-1] if held else handles.pop()).get_future().wait()
+    for graph in graphs:
+        graph.replay()
+    assert tensor[-2:].tolist() == [8, 1]
+
+
 def side_by_side(device, monkeypatch):
     """A striped group, and its children, which run at once."""
     monkeypatch.setenv("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
     children = [dist.new_group(), dist.new_group()]
-    assert works(group := torch_pgx.round_robin(children, **POLICIES[1]), device)
+    group = torch_pgx.round_robin(children, **POLICIES[1])
+    assert works(group, device)
     return group, children
 
 
@@ -172,3 +221,32 @@ def test_taking_a_future_does_not_hold_up_the_callers_stream(device, rank, monke
         assert only(full(5, device)) == 5
         meet()
     assert only(future.wait()[0]) == 2
+
+
+@needs_doubles
+@pytest.mark.ranks(*jobs.nccl(2, eager=True))
+@pytest.mark.parametrize("follower", ["kernel", "call"])
+def test_a_barriers_future_keeps_the_order(device, monkeypatch, follower):
+    """Child 1 is held up, and the turn after the barrier is child 0's."""
+    (group, children), tensor = side_by_side(device, monkeypatch), full(1, device)
+    with gpu().stream(gpu().Stream()):
+        stall()
+        dist.all_reduce(full(1, device), group=children[1], async_op=True)
+    dist.all_reduce(tensor, group=group, async_op=True)
+    future = dist.barrier(group, async_op=True).get_future()
+    future.wait() if follower == "kernel" else dist.all_reduce(tensor[-8:], group=group)
+    assert only(tensor[-8:].clone()) == (2 if follower == "kernel" else 4)
+
+
+@pytest.mark.filterwarnings("ignore:.*synchronize")
+@pytest.mark.parametrize("wrapper", ["round_robin", "recorder"])
+def test_synchronize_lets_the_helper_free_a_tensor(rank, wrapper):
+    """torch calls it with the GIL held."""
+    group = dist.new_group(backend="pgx_mpi")
+    group = torch_pgx.round_robin([group]) if wrapper == "round_robin" else group
+    dist.barrier()
+    time.sleep(0.2 * rank)
+    work = dist.all_gather_single(output := torch.zeros(3), torch.ones(1), group, async_op=True)
+    time.sleep(0.05)
+    (watch(work, lambda _: None) if wrapper == "recorder" else work).synchronize()
+    assert output.tolist() == [1, 1, 1]
