@@ -54,7 +54,7 @@ def test_the_error_of_a_striped_call_names_the_child_that_failed(rank, call, pat
     group = torch_pgx.round_robin(children, **POLICIES[1])
     if rank == 0:
         jobs.set_timeout(children[1], 0.1)
-        with pytest.raises(dist.DistBackendError, match=r"child 1: .*Timed out"):
+        with pytest.raises(dist.DistBackendError, match=r"child 1: .*(Timed out|timeout caused)"):
             call(group, 1024).wait(patience)
         with pytest.raises(dist.DistBackendError, match="be used: child 1 failed"):
             call(group, 1)
