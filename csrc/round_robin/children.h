@@ -30,7 +30,7 @@ class Children {
 
   size_t size() const { return size_; }
   bool includeGloo() const { return std::ranges::count(gloo_, true) != 0; }
-  // Whether a wait only orders a stream, and a future is complete from the start.
+  // Then they take batches, a wait only orders a stream, and a future is complete from the start.
   bool areNccl() const { return nccl_; }
   bool failed() const { return health_.failed(); }
   // Raises if the group has failed, or if that child was destroyed.

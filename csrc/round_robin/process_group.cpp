@@ -17,7 +17,6 @@ constexpr int64_t kStripeUnit = 64;  // elements, so that a stripe starts on a c
 
 ProcessGroupRoundRobin::ProcessGroupRoundRobin(Setup setup)
     : c10d::Backend(setup.children.at(0)->getRank(), setup.children[0]->getSize()),
-      coalesces_(setup.children[0]->supportsCoalescing()),
       children_(std::make_shared<Children>(std::move(setup.children), setup.lenders,
                                            std::make_shared<History>(rank_, size_))),
       weights_(std::move(setup.weights)),
@@ -64,7 +63,7 @@ WorkPtr ProcessGroupRoundRobin::collective(const Plan& plan, Call call) {
       earlier->wait();
     }
   }
-  if (coalesces_ && inBlock()) {
+  if (children_->areNccl() && inBlock()) {
     blockDevice_ = plan.device;
     blockFootprint_.merge(plan.footprint());
     return logged(plan.entry, [&](const Label& label) { return callChild(0, label, call); });
@@ -91,7 +90,7 @@ WorkPtr ProcessGroupRoundRobin::logged(Logbook::Entry entry,
   try {
     WorkPtr work =
         start({entry.signature.kind, entry.sequence, 1, entry.signature.root, entry.tag, line});
-    if (!work || (coalesces_ && inBlock())) {
+    if (!work || (children_->areNccl() && inBlock())) {
       log.end(line, Logbook::State::Done);
     } else {
       log.setWatched(line, false);
@@ -153,17 +152,17 @@ WorkPtr ProcessGroupRoundRobin::inStripes(const Stripes& stripes, const Plan& pl
   }
   // Every stream must see the copy. Waiting for children other than NCCL would block the host.
   const bool copies = stripes.copiesBackOnGpu();
-  auto ending = stripes.ending(copies && !coalesces_);
+  auto ending = stripes.ending(copies && !children_->areNccl());
   const auto work = c10::make_intrusive<RoutedWork>(std::move(parts), children_, label,
                                                     plan.device.is_cpu(), std::move(ending));
-  if (copies && coalesces_) {
+  if (copies && children_->areNccl()) {
     work->finishOnStream(plan.device);
   }
   return work;
 }
 
 WorkPtr ProcessGroupRoundRobin::barrier(const c10d::BarrierOptions& opts) {
-  const bool batched = coalesces_ && inBlock();
+  const bool batched = children_->areNccl() && inBlock();
   WorkPtr work = logged({}, [&](const Label& label) {
     return batched ? callChild(0, label, [&](c10d::Backend& child) { return child.barrier(opts); })
                    : onAll(opts, label);
@@ -195,17 +194,18 @@ WorkPtr ProcessGroupRoundRobin::onAll(const c10d::BarrierOptions& opts, const La
                        }));
   }
   return c10::make_intrusive<RoutedWork>(std::move(parts), children_, label,
-                                         device.is_cpu() && !coalesces_, std::move(ending));
+                                         device.is_cpu() && !children_->areNccl(),
+                                         std::move(ending));
 }
 
 // By tag alone, so that ranks match whatever else each has sent. NCCL has batches, and no tags.
 WorkPtr ProcessGroupRoundRobin::message(Logbook::Entry entry, int peer, int tag, Call call) {
-  const size_t index = coalesces_ ? 0 : std::max(tag, 0) % children_->size();
+  const size_t index = children_->areNccl() ? 0 : std::max(tag, 0) % children_->size();
   entry.signature.root = peer;
   entry.tag = tag;
   return logged(entry, [&](const Label& label) -> WorkPtr {
     WorkPtr work = callChild(index, label, call);
-    if (!work || (coalesces_ && inBlock())) {
+    if (!work || (children_->areNccl() && inBlock())) {
       return work;
     }
     return keep(c10::make_intrusive<RoutedWork>(RoutedWork::Parts{{index, std::move(work)}},
@@ -272,7 +272,7 @@ void ProcessGroupRoundRobin::startCoalescing() {
   block_.clear();
   blockDevice_.reset();
   blockFootprint_ = {};
-  if (coalesces_) {
+  if (children_->areNccl()) {
     children_->get(0)->startCoalescing();
   }
 }
@@ -282,7 +282,7 @@ WorkPtr ProcessGroupRoundRobin::endCoalescing() {
   std::vector<WorkPtr> works = std::exchange(block_, {});
   const c10::Device device = blockDevice_.value_or(c10::kCPU);
   coalescer_ = std::thread::id();
-  if (!coalesces_) {
+  if (!children_->areNccl()) {
     return joinWorks(rank_, std::move(works));
   }
   const Label label{.operations = 0};

@@ -30,7 +30,7 @@ class ProcessGroupRoundRobin : public c10d::Backend {
   void setTimeout(Timeout timeout) override;
   void setSequenceNumberForGroup() override {}
   uint64_t getSequenceNumberForGroup() override { return sequence_; }
-  bool supportsCoalescing() const override { return coalesces_; }
+  bool supportsCoalescing() const override { return children_->areNccl(); }
   void startCoalescing() override;
   WorkPtr endCoalescing() override;
   void shutdown() override { end("it was destroyed.", false); }
@@ -116,7 +116,6 @@ class ProcessGroupRoundRobin : public c10d::Backend {
   bool inBlock() const { return coalescer_.load() == std::this_thread::get_id(); }
   void end(const std::string& reason, bool abort);
 
-  const bool coalesces_;
   const std::shared_ptr<Children> children_;
   const std::vector<double> weights_;
   const size_t stripeFrom_;

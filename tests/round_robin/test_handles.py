@@ -54,7 +54,9 @@ def test_the_error_of_a_striped_call_names_the_child_that_failed(rank, call, pat
     group = torch_pgx.round_robin(children, **POLICIES[1])
     if rank == 0:
         jobs.set_timeout(children[1], 0.1)
-        with pytest.raises(dist.DistBackendError, match=r"child 1: .*(Timed out|timeout caused)"):
+        # A reduce-scatter is several of Gloo's calls, and one's timeout may close another's link.
+        cause = "Timed out" if call is all_reduce else "(Timed out|timeout caused pair closure)"
+        with pytest.raises(dist.DistBackendError, match=f"child 1: .*{cause}"):
             call(group, 1024).wait(patience)
         with pytest.raises(dist.DistBackendError, match="be used: child 1 failed"):
             call(group, 1)
@@ -187,6 +189,12 @@ def test_a_strided_call_in_one_graph_does_not_spoil_the_next(device, held):
     assert tensor[-2:].tolist() == [8, 1]
 
 
+def hold_up(child, device):
+    with gpu().stream(gpu().Stream()):
+        stall()
+        dist.all_reduce(full(1, device), group=child, async_op=True)
+
+
 def side_by_side(device, monkeypatch):
     """A striped group, and its children, which run at once."""
     monkeypatch.setenv("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
@@ -201,9 +209,7 @@ def side_by_side(device, monkeypatch):
 def test_a_call_follows_a_striped_one_whose_future_was_taken(device, monkeypatch):
     """Child 1, which has the last stripe, is held up. The next turn is child 0's."""
     (group, children), tensor = side_by_side(device, monkeypatch), full(1, device)
-    with gpu().stream(gpu().Stream()):
-        stall()
-        dist.all_reduce(full(1, device), group=children[1], async_op=True)
+    hold_up(children[1], device)
     dist.all_reduce(tensor, group=group, async_op=True).get_future()
     dist.all_reduce(tensor[-8:], group=group)
     assert only(tensor[-8:]) == 4
@@ -229,9 +235,7 @@ def test_taking_a_future_does_not_hold_up_the_callers_stream(device, rank, monke
 def test_a_barriers_future_keeps_the_order(device, monkeypatch, follower):
     """Child 1 is held up, and the turn after the barrier is child 0's."""
     (group, children), tensor = side_by_side(device, monkeypatch), full(1, device)
-    with gpu().stream(gpu().Stream()):
-        stall()
-        dist.all_reduce(full(1, device), group=children[1], async_op=True)
+    hold_up(children[1], device)
     dist.all_reduce(tensor, group=group, async_op=True)
     future = dist.barrier(group, async_op=True).get_future()
     future.wait() if follower == "kernel" else dist.all_reduce(tensor[-8:], group=group)
