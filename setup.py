@@ -47,9 +47,17 @@ def files(pattern: str, *folders: str) -> list[str]:
     return sorted(str(path.relative_to(ROOT)) for path in paths)
 
 
+# What a round-robin group needs of pgx_mpi to drive a Gloo child. None of it calls MPI.
+HOST_BACKEND = [
+    f"csrc/mpi/{name}.cpp"
+    for name in ("collective_queue", "engine", "host_backend", "messenger", "sparse")
+]
+
+
 def joined(folder: str) -> str:
     """A folder's sources as one, since reading torch's headers takes most of each one's time."""
     parts = [path for path in files("*.cpp", folder) if not path.endswith("bindings.cpp")]
+    parts += HOST_BACKEND if folder == "round_robin" else []
     text = "".join(f'#include "{part.removeprefix("csrc/")}"\n' for part in parts)
     whole = ROOT / "build" / "joined" / f"{folder}.cpp"
     if not whole.exists() or whole.read_text() != text:
@@ -120,7 +128,7 @@ def extensions() -> list[Extension]:
                 *files("bindings.cpp", name),
                 *files("*.cpp", *others),
             ],
-            depends=files("*.*", "core", name, *others),
+            depends=files("*.*", "core", "mpi", name, *others),
             include_dirs=[str(ROOT / "csrc")],
             extra_compile_args=flags,
             extra_link_args=link,
@@ -128,7 +136,7 @@ def extensions() -> list[Extension]:
         )
         return built
 
-    found = [extension("fake", [], []), extension("round_robin", [], [])]
+    found = [extension("fake", [], []), extension("round_robin", ["shm"], [])]
     if mpi is None:
         print("torch-pgx: no MPI found (mpicc and mpi.h), so pgx_mpi is left out.", file=sys.stderr)
     else:

@@ -1,5 +1,6 @@
 """The jobs that the suite runs on. A new backend joins the conformance suite by adding to them."""
 
+import contextlib
 import inspect
 import os
 from dataclasses import replace
@@ -71,6 +72,8 @@ UNSHRUNK_HOSTS = _across("hosts1+1+1", None, 1, 1, 1)
 _RoundRobin = round_robin.Options
 _TURNS = _RoundRobin(["pgx_mpi"] * 2)
 _STRIPES = _RoundRobin(["pgx_mpi"] * 3, policy="stripes", weights=[3, 1, 2], stripe_from=256)
+_GLOO_TURNS = _RoundRobin(["gloo"] * 2)
+_GLOO_STRIPES = _RoundRobin(["gloo"] * 2, policy="stripes", weights=[1, 2], stripe_from=1024)
 _NCCL_STRIPES = _RoundRobin(["pgx_nccl"] * 2, policy="stripes", stripe_from=1024)
 
 
@@ -78,8 +81,18 @@ def turns(*sizes):
     return [Job(size, "pgx_round_robin", options=_TURNS, name="turns") for size in sizes]
 
 
+def gloo_turns(*sizes):
+    return [Job(size, "pgx_round_robin", options=_GLOO_TURNS, name="glooturns") for size in sizes]
+
+
 def stripes(*sizes):
-    return [Job(size, "pgx_round_robin", options=_STRIPES, name="stripes") for size in sizes]
+    """Over pgx_mpi, and over Gloo."""
+    kinds = {"stripes": _STRIPES, "gloostripes": _GLOO_STRIPES}
+    return [
+        Job(size, "pgx_round_robin", options=options, name=name)
+        for name, options in kinds.items()
+        for size in sizes
+    ]
 
 
 def nccl_stripes(*sizes, **fields):
@@ -153,6 +166,7 @@ FULL = (
     + nccl(1, 2, 3, 4)
     + staged(2)
     + turns(2)
+    + gloo_turns(2)
     + stripes(3)
     + nccl_stripes(2)
     + HOSTS
@@ -212,6 +226,19 @@ def new_group_in_order(job, ranks):
         return dist.new_group(ranks, pg_options=job.options, sort_ranks=False)
     ranks.sort()
     return dist.new_group(ranks, pg_options=job.options)
+
+
+@contextlib.contextmanager
+def stderr_in(path):
+    """Gives a function that returns what this process printed there meanwhile, from C++ too."""
+    original = os.dup(2)
+    with path.open("w") as file:
+        os.dup2(file.fileno(), 2)
+    try:
+        yield path.read_text
+    finally:
+        os.dup2(original, 2)
+        os.close(original)
 
 
 def backend_of(group):

@@ -36,6 +36,10 @@ for _name, _creator, _devices in [
     ("pgx_round_robin", _creators.pgx_round_robin, _present),
 ]:
     _dist.Backend.register_backend(_name, _creator, extended_api=True, devices=_devices)
+# torch 2.14 also goes by this in a group with several backends. See `Managed._type`.
+_dist.Backend.backend_type_map.update(
+    pgx_mpi=_dist.ProcessGroup.BackendType.MPI, pgx_nccl=_dist.ProcessGroup.BackendType.NCCL
+)
 _dist.register_rendezvous_handler("mpi", _rendezvous.handle)
 
 # Loaded on first use, so that the package imports where a backend was not built.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import secrets
 import sys
 import traceback
 import warnings
@@ -33,7 +34,7 @@ def pgx_mpi(request: Request, options: object) -> Any:
 
     backend = ProcessGroupMPIX(Membership.of(request), options)
     partner = _partner(request, backend, "pgx_nccl")
-    return _unwrapped(request, backend) if partner is None else _combine(request, backend, partner)
+    return _combine(request, backend, partner) if partner else _whole_if_alone(request, backend)
 
 
 def pgx_nccl(request: Request, options: object) -> Any:
@@ -41,7 +42,7 @@ def pgx_nccl(request: Request, options: object) -> Any:
 
     backend = ProcessGroupNCCLX(Membership.of(request), options)
     partner = _partner(request, backend, "pgx_mpi")
-    return _unwrapped(request, backend) if partner is None else _combine(request, partner, backend)
+    return _combine(request, partner, backend) if partner else _whole_if_alone(request, backend)
 
 
 def pgx(request: Request, options: object) -> dist.ProcessGroup:
@@ -69,14 +70,13 @@ def pgx_round_robin(request: Request, options: object) -> dist.ProcessGroup:
     return _whole(request, by_device(Membership.of(request), options))
 
 
-def _unwrapped(request: Request, backend: Any) -> Any:
-    """Under TORCH_DISTRIBUTED_DEBUG=DETAIL, a whole group if it has no other backend.
+def _whole_if_alone(request: Request, backend: Any) -> Any:
+    """A whole group if it has no other backend, and otherwise the backend.
 
-    torch would wrap the backend in checks that refuse uneven calls, hide its methods, and make each
-    call wait for all ranks before it is checked. `compare_calls` stands in for them.
+    torch 2.13 would give its own group the type of a fake one. Under TORCH_DISTRIBUTED_DEBUG=DETAIL
+    it would also wrap the backend in checks that refuse uneven calls, hide its methods, and make
+    each call wait for all ranks before it is checked. `compare_calls` stands in for them.
     """
-    if dist.get_debug_level() != dist.DebugLevel.DETAIL:
-        return backend
     # The request does not say which backends the group has. Only torch's frame does.
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
     helper = next((f for f in frames if f.f_code.co_name == "_new_process_group_helper"), None)
@@ -87,20 +87,22 @@ def _unwrapped(request: Request, backend: Any) -> Any:
     return _whole(request, dict.fromkeys(names, backend))
 
 
-def _whole(request: Request, backends: Mapping[str, Managed]) -> dist.ProcessGroup:
-    group = _empty_group(request)
-    several = len(set(backends.values())) > 1  # and torch keeps one backend of each type
-    for device, backend in backends.items():
-        kind = _Type.MPI if several and device == "cpu" else _Type.CUSTOM
-        group._register_backend(torch.device(device), kind, backend)  # type: ignore[arg-type]
-        backend._owner = weakref.ref(group)
-    group._set_default_backend(_Type.CUSTOM)
-    return group
-
-
-def _empty_group(request: Request) -> dist.ProcessGroup:
+def _whole(request: Request, backends: Mapping[str, Any]) -> dist.ProcessGroup:
+    """torch keeps one backend of each type. The default one is the accelerator's, as in its own."""
+    ours = [backend for backend in backends.values() if isinstance(backend, Managed)]
     store: Any = request.store
-    return dist.ProcessGroup(store.underlying_store, request.group_rank, request.group_size)
+    make = ours[0]._make_whole_group if ours else dist.ProcessGroup
+    group = make(store.underlying_store, request.group_rank, request.group_size)
+    by_type: dict[_Type, Any] = {}
+    for device, backend in sorted(backends.items(), key=lambda item: item[0] == "cpu"):
+        wanted = backend._type if isinstance(backend, Managed) else _Type.GLOO
+        free = (wanted, _Type.UNDEFINED, _Type.MPI, _Type.CUSTOM)
+        kind = next(kind for kind in free if by_type.setdefault(kind, backend) is backend)
+        group._register_backend(torch.device(device), kind, backend)
+    group._set_default_backend(next(iter(by_type)))
+    for backend in ours:
+        backend._owner = weakref.ref(group)
+    return group
 
 
 def _for_cpu(membership: Membership, options: object) -> Any:
@@ -112,7 +114,11 @@ def _for_cpu(membership: Membership, options: object) -> Any:
     except connect.NoMpiError as error:
         if membership.rank == 0:
             _announce_gloo(error.why)
-    store = dist.PrefixStore("gloo", membership.store)
+    # Gloo would take the keys of an earlier group of the same name for its own.
+    meeting = membership.under("probe").meet("pgx")
+    token = meeting.exchange(secrets.token_hex(8))[0]
+    meeting.close()
+    store = dist.PrefixStore(f"gloo/{token}", membership.store)
     gloo = dist.ProcessGroupGloo(store, membership.rank, membership.size, membership.timeout)
     # Left empty, as for a default group, it makes Gloo's split read past the end of the list.
     ranks = [membership.global_rank(rank) for rank in range(membership.size)]
@@ -135,11 +141,5 @@ def _partner(request: Request, backend: Any, name: str) -> Any:
 
 def _combine(request: Request, for_cpu: Any, for_gpu: Any) -> dist.ProcessGroup:
     """A whole group. torch's own would file both backends under one type, and keep only one."""
-    group = _empty_group(request)
-    cpu_type = _Type.GLOO if for_cpu.name() == "gloo" else _Type.MPI
-    group._register_backend(torch.device("cpu"), cpu_type, for_cpu)
-    group._set_default_backend(cpu_type if for_gpu is None else _Type.CUSTOM)
-    if for_gpu is not None:
-        group._register_backend(torch.device(for_gpu._device_type), _Type.CUSTOM, for_gpu)
-        for_gpu._owner = weakref.ref(group)
-    return group
+    on_gpu = {} if for_gpu is None else {for_gpu._device_type: for_gpu}
+    return _whole(request, {"cpu": for_cpu, **on_gpu})

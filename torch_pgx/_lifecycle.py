@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import atexit
+import hashlib
 import os
+import re
 import sys
 import weakref
 from dataclasses import dataclass, replace
@@ -26,6 +28,14 @@ SAME_GROUPS = "Every member must create the group, and create its groups in the 
 _open: list[Managed] = []
 
 
+def is_named_locally(name: str) -> bool:
+    """Whether the group was made with `use_local_synchronization`.
+
+    torch then names it by a hash of its members and of how many groups this rank has.
+    """
+    return re.fullmatch("[0-9a-f]{40}", name) is not None
+
+
 @dataclass(frozen=True)
 class Membership:
     """This rank's place in a group that is being made."""
@@ -39,8 +49,13 @@ class Membership:
 
     @classmethod
     def of(cls, request: _DistributedBackendOptions) -> Membership:
+        store: Any = request.store
+        if is_named_locally(request.group_id):
+            # Its members may have different names for it, and so different prefixes in the store.
+            members = hashlib.sha256(str(request.global_ranks_in_group).encode()).hexdigest()
+            store = dist.PrefixStore(f"pgx/{members}", store.underlying_store.underlying_store)
         return cls(
-            request.store,
+            store,
             request.group_rank,
             request.group_size,
             request.timeout,
@@ -81,12 +96,19 @@ class Managed:
     # At exit, the time for a call that nobody waited for to reach the peers. It is short because
     # after an exception on this rank they may never make the matching call.
     _EXIT_GRACE: ClassVar[timedelta]
+    # What torch and the frameworks take it for. To TorchRec, CUSTOM means a fake group.
+    _type: dist.ProcessGroup.BackendType
     # The whole process group, where the creator returned one in place of this backend.
     _owner: weakref.ref[dist.ProcessGroup] | None = None
 
     if TYPE_CHECKING:
 
         def _close(self, grace: timedelta, reason: str, /) -> None: ...
+
+        def _expect_batch(self, tensors: list[torch.Tensor], received: list[bool], /) -> None: ...
+
+        @staticmethod
+        def _make_whole_group(store: dist.Store, rank: int, size: int, /) -> dist.ProcessGroup: ...
 
         @staticmethod
         def _write_histories(folder: str, /) -> None: ...
@@ -109,7 +131,21 @@ class Managed:
     def eager_connect_single_device(self, device: torch.device | None) -> None:
         # torch binds the device to a group of its own, and discards that one for ours.
         if self._owner is not None and (owner := self._owner()) is not None:
-            owner.bound_device_id = device
+            owner.bound_device_id = self.bound_device_id = device
+
+    @property
+    def supports_coalescing(self) -> bool:
+        """Also notes a batch of messages, whose tensors may share memory.
+
+        Where this is false, batch_isend_irecv makes plain calls and returns a handle for each,
+        which scripts rely on. Asking is then its only sign that the calls belong together.
+        """
+        supported: bool = super().supports_coalescing  # type: ignore[misc]
+        caller = sys._getframe(1)
+        if not supported and caller.f_code.co_name == "batch_isend_irecv":
+            batch = caller.f_locals.get("p2p_op_list", [])
+            self._expect_batch([op.tensor for op in batch], [op.op is dist.irecv for op in batch])
+        return supported
 
     def perform_nocolor_split(self, device: torch.device) -> None:
         """torch calls this on ranks that `new_group` leaves out. Its members need no help."""

@@ -11,6 +11,8 @@ from typing import Any
 
 import torch.distributed as dist
 
+from torch_pgx._run_clock import Stopwatch
+
 
 class Meeting:
     """Rounds of all-gather, with rank 0 as the chair.
@@ -91,9 +93,9 @@ class Meeting:
 
     def _polls(self) -> Iterator[None]:
         """Until the timeout. Ctrl-C would not interrupt a store's own wait."""
-        start = time.monotonic()
+        stopwatch = Stopwatch()
         yield
-        while (waited := time.monotonic() - start) < self._timeout.total_seconds():
+        while (waited := stopwatch.read()) < self._timeout.total_seconds():
             time.sleep(min(0.0001 + waited / 8, 0.1))
             yield
 

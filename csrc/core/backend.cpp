@@ -1,9 +1,11 @@
 #include "core/backend.h"
 
+#include <c10/core/StreamGuard.h>
 #include <c10/util/ScopeExit.h>
 
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
+#include "core/overlap.h"
 #include "core/profile.h"
 #include "core/work.h"
 
@@ -35,13 +37,30 @@ Logbook::Entry entryOf(const Request& request, bool collective) {
   return entry;
 }
 
+// The batch that `expectBatch` has announced on this thread.
+struct ExpectedBatch {
+  void end() {
+    addresses.clear();
+    if (const auto ended = std::exchange(batch, nullptr)) {
+      ended->flush();
+    }
+  }
+
+  const Backend* backend = nullptr;
+  std::vector<uintptr_t> addresses;  // of the messages that are still to come, the next one last
+  std::shared_ptr<MessageBatch> batch;
+};
+thread_local ExpectedBatch expected;
+
 }  // namespace
 
 using WorkPtr = Backend::WorkPtr;
 
-Backend::Backend(std::string name, int rank, int size, Timeout timeout)
+Backend::Backend(std::string name, int rank, int size, Timeout timeout, Traits traits)
     : c10d::Backend(rank, size),
+      order_(traits.runsLater ? std::make_shared<CallOrder>(name) : nullptr),
       name_(std::move(name)),
+      traits_(traits),
       history_(std::make_shared<History>(rank, size)),
       timeout_(timeout) {}
 
@@ -57,7 +76,9 @@ void Backend::fill(Request& request, Timeout timeout, Describe describe) const {
                       ": the coalesced call has tensors on ", request.device(), " and on ",
                       operation.device, ". Move them to one device.");
   }
-  request.timeout = timeout > kNoTimeout ? std::min(timeout, kForever) : this->timeout();
+  request.timeoutGiven = timeout > kNoTimeout;
+  request.timeout = request.timeoutGiven ? std::min(timeout, kForever) : this->timeout();
+  noteOverlaps(request, rank_);
 }
 
 WorkPtr Backend::submit(Describe describe, Timeout timeout, bool async) {
@@ -74,9 +95,124 @@ WorkPtr Backend::submit(Describe describe, Timeout timeout, bool async) {
   Request request;
   fill(request, timeout, describe);
   request.async = async;
-  WorkPtr work = number(request);
+  WorkPtr work;
+  if (order_ && isMessage(request.kind())) {
+    work = dispatchMessage(request, inBlock);
+  } else {
+    if (inBlock && block_.messages) {
+      block_.messages->flush();
+    }
+    work = dispatch(request);
+  }
   if (inBlock && work) {
     block_.works.push_back(work);
+  }
+  return work;
+}
+
+WorkPtr Backend::dispatch(Request& request, bool reused) {
+  if (!order_ || (!order_->active() && (request.snapshotted || !needsHandle(request)))) [[likely]] {
+    return number(request);
+  }
+  return dispatchInOrder(reused ? request : std::move(request));
+}
+
+WorkPtr Backend::dispatchInOrder(Request request) {
+  const bool async = request.async;
+  c10::intrusive_ptr<OrderedWork> work;
+  const auto wrap = [&] {
+    work = c10::make_intrusive<OrderedWork>(rank_, request, order_, name_);
+    request.takeSnapshots();
+  };
+  WorkPtr inner;
+  const auto now = [&] {
+    if (needsHandle(request) && !request.snapshotted) {
+      wrap();
+    }
+    inner = number(request);
+    if (work) {
+      work->issue(inner);
+    }
+    return inner;
+  };
+  if (!order_->active() || isMessage(request.kind())) {
+    now();
+    return work ? WorkPtr(work) : inner;
+  }
+  bool deferred = false;
+  order_->submit(request.timeout, now, [&]() -> CallOrder::Issue {
+    deferred = request.async = true;
+    wrap();
+    work->setHurry([order = order_] { order->onWanted(); });
+    const c10::Device device = request.kind() == Kind::Barrier ? c10::kCPU : request.device();
+    const auto stream =
+        device.is_cpu()
+            ? std::nullopt
+            : std::optional(c10::impl::VirtualGuardImpl(device.type()).getStream(device));
+    return [self = c10::intrusive_ptr<Backend>::reclaim_copy(this), work, stream,
+            request = std::move(request)]() mutable {
+      const c10::OptionalStreamGuard guard(stream);
+      WorkPtr started = startOrRefuse([&] { return self->number(request); });
+      work->issue(started);
+      return started;
+    };
+  });
+  if (deferred && traits_.startsInOrder) {
+    order_->awaitIssued();
+  }
+  if (deferred && !async) {
+    work->wait(kNoTimeout);
+  }
+  return work ? WorkPtr(work) : inner;
+}
+
+std::shared_ptr<MessageBatch> Backend::makeBatch() {
+  return std::make_shared<MessageBatch>([self = c10::intrusive_ptr<Backend>::reclaim_copy(this)](
+                                            Request& request) { return self->number(request); });
+}
+
+// Nothing is held back unless tensors share memory, so an ordinary batch pays only for this look.
+void Backend::expectBatch(const Tensors& tensors, const std::vector<bool>& received) {
+  expected.end();
+  std::vector<Access> accesses;
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    if (tensors[i].layout() != at::kStrided || tensors[i].is_nested() ||
+        !hasItsMemory(tensors[i])) {
+      return;  // its own call will be refused
+    }
+    accesses.push_back({&tensors[i], received.at(i)});
+  }
+  findConflicts(accesses);
+  if (order_ && std::ranges::any_of(accesses, &Access::meetsWrite)) {
+    expected = {this, {}, makeBatch()};
+    for (auto tensor = tensors.rbegin(); tensor != tensors.rend(); ++tensor) {
+      expected.addresses.push_back(Extent::of(*tensor).begin);
+    }
+  }
+}
+
+WorkPtr Backend::dispatchMessage(Request& request, bool inBlock) {
+  std::shared_ptr<MessageBatch> batch;
+  if (inBlock) {
+    batch = block_.messages = block_.messages ? block_.messages : makeBatch();
+  } else if (expected.batch) {
+    // Any other message shows that an exception has cut the batch short.
+    if (expected.backend == this &&
+        expected.addresses.back() == Extent::of(request.results()[0]).begin) {
+      expected.addresses.pop_back();
+      batch = expected.batch;
+    } else {
+      expected.end();
+    }
+  }
+  if (!batch) [[likely]] {
+    return dispatch(request);
+  }
+  auto work = c10::make_intrusive<OrderedWork>(rank_, request, order_, name_);
+  request.takeSnapshots();
+  batch->add(std::move(request), work);
+  if (!inBlock && expected.addresses.empty()) {
+    expected.end();
   }
   return work;
 }
@@ -88,8 +224,9 @@ WorkPtr Backend::number(Request& request) {
   Logbook& log = history_->log;
   request.line = history_->begin(entry);
   try {
-    WorkPtr work =
-        isProfiling() ? profile(*this, request, [&] { return start(request); }) : start(request);
+    WorkPtr work = isProfiling() && !traits_.forwards
+                       ? profile(*this, request, [&] { return start(request); })
+                       : start(request);
     for (const Operation& operation : request.operations) {
       if (isOfMessage(operation)) {
         log.countMessage(operation.signature.root);
@@ -125,7 +262,12 @@ Request Backend::capture(c10::function_ref<void()> call) {
 WorkPtr Backend::repeat(Request& request) {
   TORCH_CHECK_VALUE(coalescer_.load() != std::this_thread::get_id(), kNotInBlock);
   request.timeout = timeout();
-  return number(request);
+  return dispatch(request, true);
+}
+
+WorkPtr Backend::forward(Request request) {
+  request.timeout = request.timeoutGiven ? request.timeout : timeout();
+  return dispatch(request);
 }
 
 // An exception that leaves a block makes torch skip its end, and then drop this group's later
@@ -135,6 +277,7 @@ void Backend::addToBatch(Describe describe, Timeout timeout) {
     Request call;
     fill(call, timeout, describe);
     block_.batch.timeout = std::max(block_.batch.timeout, call.timeout);
+    block_.batch.timeoutGiven |= call.timeoutGiven;
     std::ranges::move(call.operations, std::back_inserter(block_.batch.operations));
   } catch (const c10::ValueError&) {
     block_.error = block_.error ? block_.error : std::current_exception();
@@ -146,7 +289,9 @@ void Backend::startCoalescing() {
   TORCH_CHECK(coalescer_.compare_exchange_strong(owner, std::this_thread::get_id()) ||
                   owner == std::this_thread::get_id(),
               name_, ": another thread has a coalescing block open on this group.");
-  block_ = {};  // of a block that an exception ended
+  if (const Block ended = std::exchange(block_, {}); ended.messages) {  // by an exception
+    ended.messages->flush();
+  }
 }
 
 WorkPtr Backend::endCoalescing() {
@@ -157,7 +302,11 @@ WorkPtr Backend::endCoalescing() {
   if (block.error) {
     std::rethrow_exception(block.error);
   }
+  if (block.messages) {
+    block.messages->flush();
+  }
   block.batch.batch = true;
+  noteOverlaps(block.batch, rank_);
   return block.batch.operations.empty() ? joinWorks(rank_, std::move(block.works))
                                         : number(block.batch);
 }

@@ -7,6 +7,7 @@
 
 #include "core/checker.h"
 #include "core/history.h"
+#include "core/message_batch.h"
 
 #define PGX_HAS_GATHER_SINGLE (TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 14)
 
@@ -34,7 +35,19 @@ class Backend : public c10d::Backend {
   using Tensors = std::vector<at::Tensor>;
   using TensorLists = std::vector<Tensors>;
 
-  Backend(std::string name, int rank, int size, Timeout timeout);
+  struct Traits {
+    // An asynchronous call reads and writes its tensors after it has returned, and its future
+    // completes later still. Otherwise `start` has done all that, or has queued it on a stream.
+    bool runsLater = false;
+    // A call must have started when it returns, even if it has to wait for a callback.
+    bool startsInOrder = false;
+    // It only passes calls on, and the profiler sees them where they end up.
+    bool forwards = false;
+  };
+
+  Backend(std::string name, int rank, int size, Timeout timeout, Traits traits);
+  Backend(std::string name, int rank, int size, Timeout timeout)
+      : Backend(std::move(name), rank, size, timeout, Traits()) {}
 
   const std::string getBackendName() const override { return name_; }
   void setTimeout(Timeout timeout) override { timeout_ = timeout; }
@@ -49,6 +62,11 @@ class Backend : public c10d::Backend {
   // Returns the checked request of the one call that `call` makes on this thread, and starts none.
   Request capture(c10::function_ref<void()> call);
   WorkPtr repeat(Request& request);
+  // Starts a request that another backend of the same ranks has checked.
+  WorkPtr forward(Request request);
+  // This thread's next messages, one for each of `tensors`, are one batch.
+  void expectBatch(const Tensors& tensors, const std::vector<bool>& received);
+  const Traits& traits() const { return traits_; }
 
   WorkPtr barrier(const c10d::BarrierOptions& opts) override;
   WorkPtr broadcast(Tensors& tensors, const c10d::BroadcastOptions& opts) override;
@@ -91,9 +109,11 @@ class Backend : public c10d::Backend {
   // The backend enters the outcome in the logbook, unless this throws.
   virtual WorkPtr start(const Request& request) = 0;
   static bool needsHandle(const Request& request);
-  Timeout timeout() const {
+  virtual Timeout timeout() const {
     return timeout_.load() > kNoTimeout ? std::min(timeout_.load(), kForever) : kForever;
   }
+
+  const std::shared_ptr<CallOrder> order_;  // null unless calls run later
 
  private:
   // Checks the arguments of a call, and adds its operations to the request.
@@ -103,6 +123,7 @@ class Backend : public c10d::Backend {
   struct Block {
     Request batch;
     std::vector<WorkPtr> works;
+    std::shared_ptr<MessageBatch> messages;
     std::exception_ptr error;
     bool captures = false;
   };
@@ -125,9 +146,15 @@ class Backend : public c10d::Backend {
   WorkPtr submit(Describe describe, Timeout timeout = c10d::kUnsetTimeout, bool async = true);
   void fill(Request& request, Timeout timeout, Describe describe) const;
   void addToBatch(Describe describe, Timeout timeout);
+  // May take the request apart, unless it is `reused`.
+  WorkPtr dispatch(Request& request, bool reused = false);
+  WorkPtr dispatchInOrder(Request request);
+  WorkPtr dispatchMessage(Request& request, bool inBlock);
+  std::shared_ptr<MessageBatch> makeBatch();
   WorkPtr number(Request& request);
 
   const std::string name_;
+  const Traits traits_;
   const std::shared_ptr<History> history_;
   std::atomic<Timeout> timeout_;
   std::atomic<uint64_t> sequence_{0};

@@ -5,8 +5,10 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "core/backend.h"
+#include "core/flow_control.h"
 #include "core/health.h"
 #include "core/interrupt_bindings.h"
+#include "core/whole_group.h"
 
 namespace pgx {
 
@@ -69,6 +71,9 @@ inline void bindProcess(py::module_& module) {
   bindInterpreter();
   History::shelf = &py::get_or_create_shared_data<History::Shelf>("torch_pgx.histories");
   Logbook::lastTime = &py::get_or_create_shared_data<std::atomic<int64_t>>("torch_pgx.last_time");
+  SlowWaits::instance = &py::get_or_create_shared_data<SlowWaits>("torch_pgx.slow_waits");
+  auto& pin = py::get_or_create_shared_data<decltype(pinStorage)>("torch_pgx.pin_storage");
+  pinStorage = pin = pin != nullptr ? pin : pinStorage;
   const py::module_ dist = py::module_::import("torch.distributed");
   py::register_local_exception<Failure>(module, "Failure", dist.attr("DistBackendError"));
 }
@@ -81,6 +86,8 @@ auto bindManaged(py::module_& module) {
       .def_property_readonly("_failed", &Bound::failed)
       .def("_set_default_timeout", &Bound::setTimeout)
       .def("_close", &Bound::close, WithoutGil())
+      .def("_expect_batch", &Bound::expectBatch, WithoutGil())
+      .def_static("_make_whole_group", &makeWholeGroup)
       .def("_share_history",
            [](Bound& self, int descriptor, const std::vector<int>& neighbours) {
              self.history()->log.share(descriptor, neighbours);

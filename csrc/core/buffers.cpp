@@ -5,6 +5,8 @@
 
 #include <numeric>
 
+#include "core/pin.h"
+
 namespace pgx {
 namespace {
 
@@ -38,18 +40,6 @@ at::Tensor tensorAt(Bytes bytes, at::IntArrayRef sizes, at::IntArrayRef strides,
       .make_tensor();
 }
 
-// The same memory as a tensor that autograd and inference mode know nothing of, in a dtype that
-// copy_ supports and copies bit for bit. A lazy sign or conjugate needs the real dtype.
-at::Tensor rawAlias(const at::Tensor& tensor, bool write) {
-  const bool lazy = tensor.is_conj() || tensor.is_neg();
-  at::Tensor alias =
-      tensorAt(bytesOf(tensor, write), tensor.sizes(), tensor.strides(),
-               lazy ? tensor.scalar_type() : sameWidth(tensor.itemsize()), tensor.device());
-  alias._set_conj(tensor.is_conj());
-  alias._set_neg(tensor.is_neg());
-  return alias;
-}
-
 bool overlap(Bytes a, Bytes b) {
   return !a.empty() && !b.empty() && a.data() < b.data() + b.size() &&
          b.data() < a.data() + a.size();
@@ -75,6 +65,15 @@ size_t totalOf(std::span<const Bytes> parts) {
 }
 
 }  // namespace
+
+at::Tensor rawAlias(const at::Tensor& tensor, bool write, bool typed) {
+  at::Tensor alias =
+      tensorAt(bytesOf(tensor, write), tensor.sizes(), tensor.strides(),
+               typed ? tensor.scalar_type() : sameWidth(tensor.itemsize()), tensor.device());
+  alias._set_conj(tensor.is_conj());
+  alias._set_neg(tensor.is_neg());
+  return alias;
+}
 
 Buffers::Buffers(const Operation& operation, int rank, int size, c10::Device device)
     : device_(device) {
@@ -108,7 +107,7 @@ Bytes Buffers::expose(const at::Tensor& tensor, bool read, bool write) {
   }
   // A send or receive may be written back on another thread, or outside the caller's mode.
   const c10::InferenceMode normalTensors(false);
-  const at::Tensor alias = rawAlias(tensor, write);
+  const at::Tensor alias = rawAlias(tensor, write, tensor.is_conj() || tensor.is_neg());
   const at::Tensor& copy = copies_.emplace_back(
       at::empty(alias.sizes(), alias.options().device(device_).pinned_memory(!local)));
   if (read) {
@@ -187,7 +186,10 @@ void Buffers::writeBack() const {
 }
 
 void Buffers::abandon(const Operation& operation) const {
-  new std::pair(operation, copies_);
+  auto* kept = new std::tuple(operation, copies_, std::vector<Pin>());
+  for (const Side* side : {&operation.input, &operation.output}) {
+    std::ranges::transform(side->tensors, std::back_inserter(std::get<2>(*kept)), pin);
+  }
 }
 
 }  // namespace pgx

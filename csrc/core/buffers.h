@@ -4,6 +4,11 @@
 
 namespace pgx {
 
+// The same memory as a tensor that autograd and inference mode know nothing of. Unless it is
+// `typed`, as a lazy sign or conjugate needs, its dtype is one that copy_ supports and copies bit
+// for bit.
+at::Tensor rawAlias(const at::Tensor& tensor, bool write, bool typed);
+
 // The tensors of an operation as plain memory on one device, one span for each part. A contiguous
 // tensor on that device is used where it lies. Any other, or an input that an output overlaps, goes
 // through a copy. On an accelerator the copies are made in the order of the current stream.
@@ -27,7 +32,7 @@ class Buffers {
   void abandon(const Operation& operation) const;
 
  private:
-  using Parts = c10::SmallVector<Bytes, 8>;
+  using Parts = c10::SmallVector<Bytes, 8>;  // at most one for each rank
 
   void addSide(Parts& parts, const Side& side, bool read, bool write, int size);
   Bytes expose(const at::Tensor& tensor, bool read, bool write);
@@ -37,7 +42,7 @@ class Buffers {
   c10::Device device_;
   Parts inputs_;
   Parts outputs_;
-  std::vector<at::Tensor> copies_;
+  std::vector<at::Tensor> copies_;                             // at most two for each part
   std::vector<std::pair<at::Tensor, at::Tensor>> writeBacks_;  // to, from; the last one first
 };
 

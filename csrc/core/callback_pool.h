@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <condition_variable>
 #include <deque>
 #include <functional>
@@ -13,22 +14,34 @@ namespace pgx {
 // Threads that complete futures, and so run users' callbacks.
 //
 // A callback may start a collective and wait for its future, as DDP's PowerSGD hook does. So it
-// must not run on a thread that moves data, and no callback may queue behind another: the pool
-// grows whenever all its threads are busy. A thread that finds no work for a while ends.
+// must not run on a thread that moves data, and that future must not queue behind callbacks. Each
+// *level* therefore has threads and a queue of its own: level 0 is for what runs no Python code,
+// and a callback that waits for other callbacks finds them on another level.
 class CallbackPool : public std::enable_shared_from_this<CallbackPool> {
  public:
-  void post(std::function<void()> callback);
+  static constexpr size_t kForMessages = 1;
+  static constexpr size_t kForCollectives = 2;  // one more for each callback that it is nested in
+  static constexpr size_t kLevels = 6;
+  static constexpr size_t kThreadsPerLevel = 16;
+
+  // A `level` beyond the last counts as the last.
+  void post(std::function<void()> callback, size_t level = 0);
   // Ends the threads, and waits at most `grace` for those still inside a callback.
   void close(Timeout grace);
 
  private:
-  void serve();
+  struct Level {
+    std::deque<std::function<void()>> queue;  // at most one for each future that is not complete
+    std::condition_variable filled;
+    size_t threads = 0;  // one that finds no work for a while ends
+    size_t busy = 0;
+  };
+
+  void serve(Level& level);
 
   std::mutex mutex_;
-  std::condition_variable changed_;
-  std::deque<std::function<void()>> queue_;
-  size_t threads_ = 0;
-  size_t busy_ = 0;
+  std::condition_variable ended_;
+  std::array<Level, kLevels> levels_;
   bool closed_ = false;
 };
 

@@ -1,6 +1,5 @@
 #include "core/checker.h"
 
-#include <ATen/EmptyTensor.h>
 #include <ATen/MemoryOverlap.h>
 
 namespace pgx {
@@ -80,19 +79,6 @@ const char* objection(const Signature& signature) {
   return fractional ? "Convert it to a floating-point dtype." : nullptr;
 }
 
-bool hasItsMemory(const at::Tensor& tensor) {
-  if (tensor.numel() == 0) {
-    return true;
-  }
-  const size_t needed =
-      tensor.is_contiguous()
-          ? (tensor.storage_offset() + tensor.numel()) * tensor.itemsize()
-          : at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize(),
-                                             tensor.storage_offset());
-  return tensor.has_storage() && tensor.storage().data() != nullptr &&
-         tensor.storage().nbytes() >= needed;
-}
-
 // An argument, or an entry of one. Nothing is formatted unless a check fails.
 struct Named {
   const char* argument;
@@ -139,6 +125,13 @@ Reduction reductionOf(c10d::ReduceOp::RedOpType op) {
   }
 }
 
+c10d::ReduceOp torchsReduction(Reduction reduction) {
+  using Op = c10d::ReduceOp;
+  static constexpr Op::RedOpType kOps[] = {Op::UNUSED, Op::SUM, Op::AVG,  Op::UNUSED, Op::PRODUCT,
+                                           Op::MIN,    Op::MAX, Op::BAND, Op::BOR,    Op::BXOR};
+  return kOps[static_cast<size_t>(reduction)];
+}
+
 void Checker::root(int64_t rank, const char* argument) {
   require(rank >= 0 && rank < size_, '`', argument, "` is rank ", rank,
           " of the group, which has ranks 0 to ", size_ - 1, ".");
@@ -168,7 +161,6 @@ void Checker::inputs(const Tensors& list, const char* argument) {
 void Checker::outputs(const Tensors& list, const char* argument) {
   outputName_ = argument;
   addList(operation_.output, list, argument);
-  requireDistinct(list, argument);
 }
 
 void Checker::addList(Side& side, const Tensors& list, const char* argument) {
@@ -194,6 +186,10 @@ void Checker::add(Side& side, const at::Tensor& tensor, const char* argument, in
                 tensor.is_contiguous() || at::has_internal_overlap(tensor) != at::MemOverlap::Yes,
             named, " is written to, but several of its elements share memory, as after expand(). ",
             "Pass a clone().");
+  } else {
+    require(hasItsMemory(tensor._indices()) && hasItsMemory(tensor._values()), named,
+            " has no memory for its entries. Its storage was freed or resized.");
+    side.counts = tensor.sizes().vec();
   }
   const auto dtype = static_cast<int8_t>(tensor.scalar_type());
   if (first_ == nullptr) {
@@ -207,24 +203,6 @@ void Checker::add(Side& side, const at::Tensor& tensor, const char* argument, in
   require(tensor.device() == operation_.device, named, " is on ", tensor.device(), ", but `",
           first_, "` is on ", operation_.device, ". Move them to one device.");
   side.tensors.push_back(tensor);
-}
-
-void Checker::requireDistinct(const Tensors& list, const char* argument) const {
-  c10::SmallVector<std::pair<const char*, int>, 8> starts;
-  for (int i = 0; i < size_; ++i) {
-    if (list[i].numel() != 0) {
-      starts.emplace_back(static_cast<const char*>(list[i].const_data_ptr()), i);
-    }
-  }
-  std::sort(starts.begin(), starts.end());
-  for (size_t i = 1; i < starts.size(); ++i) {
-    const auto [start, index] = starts[i - 1];
-    // Strided tensors may interleave, so only their first element is known to be theirs.
-    const size_t extent = list[index].is_contiguous() ? list[index].nbytes() : 1;
-    require(start + extent <= starts[i].first, Named{argument, index}, " and ",
-            Named{argument, starts[i].second},
-            " share memory, so one result would overwrite the other. Make a tensor for each rank.");
-  }
 }
 
 void Checker::cut(Side& side, const std::vector<int64_t>& rows, const char* argument) {

@@ -8,6 +8,8 @@ namespace pgx {
 
 // None, if torch's value is no reduction.
 Reduction reductionOf(c10d::ReduceOp::RedOpType op);
+// For any but None and PremulSum, which needs its factor.
+c10d::ReduceOp torchsReduction(Reduction reduction);
 
 // Fills in an Operation from the arguments of one call. A bad argument raises ValueError, which
 // names it as the torch.distributed function does.
@@ -60,7 +62,6 @@ class Checker {
   void add(Side& side, const at::Tensor& tensor, const char* argument, int index);
   void addList(Side& side, const Tensors& list, const char* argument);
   void cut(Side& side, const std::vector<int64_t>& rows, const char* argument);
-  void requireDistinct(const Tensors& list, const char* argument) const;
   int64_t ownCount(const Side& side) const;
 
   const std::string& backend_;

@@ -98,6 +98,7 @@ WorkPtr Backend::allgather_coalesced(TensorLists& outputs, Tensors& inputs,
                                      const c10d::AllgatherOptions& opts) {
   return submit(opts, [&](Request& request) {
     requirePairs(Kind::AllGather, inputs.size(), inputs.size());
+    request.listedByRank = true;
     for (size_t i = 0; i < inputs.size(); ++i) {
       Checker call = add(request, Kind::AllGather);
       Tensors column;

@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "core/flow_control.h"
+
 namespace pgx {
 
 std::string spellRanks(const std::vector<int>& ranks) {
@@ -47,8 +49,9 @@ void Vigil::look() {
     throw Failure(kInterrupted);
   }
   if (health_.lookout) {
-    health_.lookout(Clock::now() - start_);
+    health_.lookout(waited());
   }
+  SlowWaits::instance->report({&health_, SlowWait::kAnyRank, true, waited(), timeout_});
 }
 
 Failure timedOut(Timeout timeout, const std::vector<int>& missing) {

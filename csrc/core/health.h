@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "core/interrupt.h"
-#include "core/types.h"
+#include "core/run_clock.h"
 
 namespace pgx {
 
@@ -51,18 +51,19 @@ class Health {
   std::string reason_;
 };
 
-// One wait for other ranks, from when it is no longer short.
+// One wait of a collective for other ranks, from when it is no longer short.
 class Vigil {
  public:
   Vigil(Health& health, Timeout timeout) : health_(health), timeout_(timeout) {}
   // Call it about every kCheckInterval. Throws Failure if there is no point in waiting.
   void look();
-  bool overdue() const { return Clock::now() - start_ >= timeout_; }
+  RunClock::duration waited() const { return RunClock::now() - start_; }
+  bool overdue() const { return waited() >= timeout_; }
 
  private:
   Health& health_;
   const Timeout timeout_;
-  const Clock::time_point start_ = Clock::now();
+  const RunClock::time_point start_ = RunClock::now();
   const uint64_t interrupts_ = interruptCount();
   bool looked_ = false;
 };

@@ -79,6 +79,11 @@ void History::noteWait(uint64_t sequence, Clock::duration waited, Timeout timeou
 }
 
 std::vector<int> History::missingFrom(uint64_t sequence) {
+  const std::lock_guard lock(mutex_);
+  return findMissing(sequence);
+}
+
+std::vector<int> History::findMissing(uint64_t sequence) {
   std::vector<bool> seen(size_, true);
   // With a short timeout the others may not have had the time to tell the store.
   if (setup_.store && announced_ >= sequence && Clock::now() - announcedAt_ > 200ms) {
@@ -109,7 +114,7 @@ std::string History::annotate(const std::string& error, uint64_t sequence) {
   const std::lock_guard lock(mutex_);
   if (!advice_) {
     log.noteFailure(error.find("imed out") != std::string::npos);  // Gloo's has a capital T
-    const std::vector<int> missing = sequence == 0 ? std::vector<int>() : missingFrom(sequence);
+    const std::vector<int> missing = sequence == 0 ? std::vector<int>() : findMissing(sequence);
     advice_ = missing.empty()
                   ? ""
                   : c10::str("\nNot seen in collective ", sequence, ": ", spellRanks(missing), ".");

@@ -23,7 +23,7 @@ class History : public std::enable_shared_from_this<History> {
   // The open groups of this process. Each backend is a library of its own, and they share one.
   struct Shelf {
     std::mutex mutex;
-    std::vector<std::weak_ptr<History>> open;
+    std::vector<std::weak_ptr<History>> open;  // one for each open group
   };
   static inline Shelf* shelf = nullptr;
 
@@ -41,6 +41,8 @@ class History : public std::enable_shared_from_this<History> {
   // Ranks of other hosts cannot read this one's ring. So once it has waited for half the timeout,
   // it tells the store which collective it is in.
   void noteWait(uint64_t sequence, Clock::duration waited, Timeout timeout);
+  // The ranks that are not known to have called that collective.
+  std::vector<int> missingFrom(uint64_t sequence);
   // For the error that ends the group. It writes the files, leaves the group, and adds which ranks
   // are missing from the collective, if `sequence` names one, and where the files are.
   std::string annotate(const std::string& error, uint64_t sequence);
@@ -52,7 +54,7 @@ class History : public std::enable_shared_from_this<History> {
  private:
   static std::vector<std::shared_ptr<History>> prepare(const std::string& folder);
   static void writeNews(const std::string& folder);
-  std::vector<int> missingFrom(uint64_t sequence);
+  std::vector<int> findMissing(uint64_t sequence);
   void write(const std::string& folder, int rank);
   void writeCopy(const std::string& folder, int rank);
 

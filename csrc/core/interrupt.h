@@ -16,6 +16,11 @@ struct Interpreter {
   // These act on the main thread only, and take the GIL there.
   bool (*isInterrupted)() = [] { return false; };
   void (*raiseIfInterrupted)() = [] {};
+  bool (*holdsGil)() = [] { return false; };
+  // Does nothing once the interpreter is ending.
+  void (*withGil)(void (*call)(void*), void* argument) = [](void (*call)(void*), void* argument) {
+    call(argument);
+  };
   // The first returns null unless this thread held the GIL.
   void* (*releaseGil)() = []() -> void* { return nullptr; };
   void (*restoreGil)(void* thread) = [](void*) {};

@@ -41,8 +41,15 @@ inline void bindInterpreter() {
       throw py::error_already_set();
     });
   };
+  interpreter.holdsGil = [] { return Py_IsInitialized() && PyGILState_Check(); };
+  interpreter.withGil = [](void (*call)(void*), void* argument) {
+    if (Py_IsInitialized()) {
+      const py::gil_scoped_acquire gil;
+      call(argument);
+    }
+  };
   interpreter.releaseGil = []() -> void* {
-    return Py_IsInitialized() && PyGILState_Check() ? PyEval_SaveThread() : nullptr;
+    return interpreter.holdsGil() ? PyEval_SaveThread() : nullptr;
   };
   interpreter.restoreGil = [](void* thread) {
     PyEval_RestoreThread(static_cast<PyThreadState*>(thread));

@@ -36,7 +36,7 @@ void Logbook::share(int descriptor, const std::vector<int>& neighbours) {
     return;
   }
   neighbours_ = neighbours;
-  missedSince_.assign(neighbours.size(), Clock::time_point::max());
+  missedSince_.assign(neighbours.size(), RunClock::time_point::max());
   own_ = reinterpret_cast<Page*>(file_->region(place));
   own_->attached = 1;
   private_.reset();
@@ -149,9 +149,9 @@ bool Logbook::gone(int rank) {
   if (file_->present(placeOf(rank))) {
     return false;
   }
-  Clock::time_point& since = missedSince_[placeOf(rank)];
-  since = std::min(since, Clock::now());
-  return Clock::now() - since >= kLastWords;
+  RunClock::time_point& since = missedSince_[placeOf(rank)];
+  since = std::min(since, RunClock::now());
+  return RunClock::now() - since >= kLastWords;
 }
 
 std::vector<int> Logbook::deserters(uint64_t sequence) {

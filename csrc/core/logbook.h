@@ -5,6 +5,7 @@
 #include <optional>
 #include <vector>
 
+#include "core/run_clock.h"
 #include "core/shared_file.h"
 #include "core/transport.h"
 
@@ -114,7 +115,7 @@ class Logbook {
 
   std::mutex mutex_;
   std::optional<SharedFile> file_;
-  std::vector<Clock::time_point> missedSince_;  // by place
+  std::vector<RunClock::time_point> missedSince_;  // by place
 };
 
 }  // namespace pgx

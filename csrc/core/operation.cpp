@@ -1,6 +1,10 @@
 #include "core/operation.h"
 
+#include <ATen/EmptyTensor.h>
+
 #include <array>
+
+#include "core/pin.h"
 
 namespace pgx {
 
@@ -14,6 +18,35 @@ const char* dtypeName(int8_t dtype) {
     return all;
   }();
   return names.at(dtype).c_str();
+}
+
+bool hasItsMemory(const at::Tensor& tensor) {
+  if (tensor.numel() == 0) {
+    return true;
+  }
+  const size_t needed =
+      tensor.is_contiguous()
+          ? (tensor.storage_offset() + tensor.numel()) * tensor.itemsize()
+          : at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize(),
+                                             tensor.storage_offset());
+  return tensor.has_storage() && tensor.storage().data() != nullptr &&
+         tensor.storage().nbytes() >= needed;
+}
+
+void Request::takeSnapshots() {
+  if (std::exchange(snapshotted, true)) {
+    return;
+  }
+  for (Operation& operation : operations) {
+    for (Side* side : {&operation.input, &operation.output}) {
+      for (at::Tensor& tensor : side->tensors) {
+        tensor = tensor.is_sparse() ? tensor : snapshot(tensor);
+      }
+    }
+    if (operation.deviceFactor.defined()) {
+      operation.deviceFactor = snapshot(operation.deviceFactor);
+    }
+  }
 }
 
 std::vector<at::Tensor> Request::results() const {

@@ -17,7 +17,8 @@ struct Side {
   c10::SmallVector<at::Tensor, 1> tensors;
   // Whether the one tensor holds a part for each rank, one after another.
   bool flat = false;
-  // Elements in each of those parts. Empty if they are equal.
+  // Elements in each of those parts. Empty if they are equal. For a sparse tensor, which cannot
+  // have a snapshot, its shape at the call.
   std::vector<int64_t> counts;
 };
 
@@ -30,6 +31,9 @@ struct Operation {
   at::Tensor deviceFactor;  // replaces `factor`, where reading it would wait for the device
   int tag = 0;
 
+  double hostFactor() const {
+    return deviceFactor.defined() ? deviceFactor.item<double>() : factor;
+  }
   bool readsOutput(int rank) const {
     return inPlace(signature.kind) && (signature.kind != Kind::Broadcast || signature.root == rank);
   }
@@ -39,6 +43,9 @@ struct Operation {
                : signature.kind != Kind::Reduce || signature.root == rank;
   }
 };
+
+// Whether the storage of a strided tensor is large enough for it.
+bool hasItsMemory(const at::Tensor& tensor);
 
 // Of a sparse tensor, as if it were dense.
 inline size_t bytesIn(const at::Tensor& tensor) {
@@ -60,10 +67,21 @@ struct Label {
 
 // One call to a backend. A coalesced call has several operations, and a batch may mix their kinds.
 struct Request {
+  struct OutputIndex {
+    int operation;
+    int tensor;
+  };
+
   c10::SmallVector<Operation, 1> operations;
+  std::vector<OutputIndex> overlapped;  // see Note [Overlap]; in the order of writing
   Timeout timeout{0};
-  uint64_t sequence = 0;  // counts the group's collectives from 1; zero for sends and receives
-  uint64_t line = 0;      // in the group's logbook
+  bool timeoutGiven = false;  // by the call, and not by its group
+  bool listedByRank =
+      false;  // the caller's outputs are a list for each rank, not for each operation
+  bool snapshotted = false;  // its tensors are private ones, which nothing can change
+  uint64_t sequence = 0;     // counts the group's collectives from 1; zero for sends and receives
+  uint64_t line = 0;         // in the group's logbook
+  uint64_t parentSequence = 0;  // in the round-robin group that has passed it on
   bool async = true;
   bool batch = false;           // all the calls of a coalescing block
   std::shared_ptr<void> range;  // the profiler's, which lasts while a copy of the request does
@@ -72,6 +90,15 @@ struct Request {
   c10::Device device() const { return operations[0].device; }
   // What the call's future holds.
   std::vector<at::Tensor> results() const;
+  // For a call that looks at its tensors after it has returned.
+  void takeSnapshots();
+  template <typename Visit>
+  void forEachTensor(Visit visit) const {
+    for (const Operation& operation : operations) {
+      std::ranges::for_each(operation.input.tensors, visit);
+      std::ranges::for_each(operation.output.tensors, visit);
+    }
+  }
   Label label() const {
     return {kind(), sequence, operations.size(), operations[0].signature.root, operations[0].tag,
             line};

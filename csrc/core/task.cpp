@@ -19,10 +19,10 @@ void Task::finish(std::exception_ptr error) {
 }
 
 bool Task::waitFor(Timeout timeout, Health& health) {
-  for (const auto end = Clock::now() + std::min(timeout, kForever);; health.heedInterrupt()) {
-    const auto next = std::min(end, Clock::now() + kCheckInterval);
+  for (const auto end = RunClock::now() + std::min(timeout, kForever);; health.heedInterrupt()) {
+    const auto pause = std::min<RunClock::duration>(end - RunClock::now(), kCheckInterval);
     std::unique_lock lock(mutex_);
-    if (ended_.wait_until(lock, next, [&] { return done(); }) || next == end) {
+    if (ended_.wait_for(lock, pause, [&] { return done(); }) || RunClock::now() >= end) {
       return done();
     }
   }

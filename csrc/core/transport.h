@@ -74,8 +74,9 @@ struct Envelope {
   uint64_t bytes = 0;
   uint32_t id = 0;  // the link's own name for a message whose data is still with the sender
   int8_t dtype = 0;
-  bool eager = false;    // the data came with the envelope
-  bool inBurst = false;  // its sender had many messages on their way
+  bool eager = false;         // the data came with the envelope
+  bool inBurst = false;       // its sender had many messages on their way
+  bool awaitsAccept = false;  // its sender starts on the data only when it is told to
 };
 
 // One send or receive.
@@ -86,13 +87,16 @@ struct Message : Task {
   Timeout timeout{0};
   // The timeout runs from when someone first asks for the outcome. Until then a receive may stay
   // posted for as long as the job runs, as in Gloo.
-  std::atomic<Clock::time_point> deadline{Clock::time_point::max()};
+  std::atomic<RunClock::time_point> deadline{RunClock::time_point::max()};
   std::atomic<uint64_t> interrupts{0};  // their count when someone last asked
   bool linked = false;                  // the link has been given `data`
+  bool watched = false;                 // the messenger has noted its deadline
+  uint64_t number = 0;                  // of a receive, in the order of posting
 };
 
 // Moves messages without ever blocking. Messages between two ranks arrive in the order offered.
-// Only `sleep` and `wake` may be called while another thread is inside the link.
+// The listener may offer and accept from inside `poll`. Only `sleep` and `wake` may be called while
+// another thread is inside the link.
 class Link {
  public:
   class Listener {

@@ -10,12 +10,22 @@ using Future = c10::ivalue::Future;
 
 class JoinedWork final : public c10d::Work {
  public:
-  JoinedWork(int rank, std::vector<c10::intrusive_ptr<c10d::Work>> works)
-      : c10d::Work(rank, c10d::OpType::COALESCED), works_(std::move(works)) {}
+  JoinedWork(int rank, std::vector<c10::intrusive_ptr<c10d::Work>> works,
+             std::function<void()> finish)
+      : c10d::Work(rank, c10d::OpType::COALESCED),
+        works_(std::move(works)),
+        finish_(std::move(finish)) {}
 
   bool isCompleted() override {
-    return std::ranges::all_of(works_, [](const auto& work) { return work->isCompleted(); });
+    const bool all =
+        std::ranges::all_of(works_, [](const auto& work) { return work->isCompleted(); });
+    if (all && !exception()) {
+      runFinish();
+    }
+    return all;
   }
+
+  int sourceRank() const override { return works_.at(0)->sourceRank(); }
 
   bool isSuccess() const override { return !exception(); }
 
@@ -40,6 +50,7 @@ class JoinedWork final : public c10d::Work {
     for (const SharedTimeout shared(timeout); const auto& work : works_) {
       work->wait(shared.left());
     }
+    runFinish();
     return true;
   }
 
@@ -53,7 +64,8 @@ class JoinedWork final : public c10d::Work {
       futures.push_back(future);
     }
     auto joined = makeFuture(device);
-    c10::collectAll(futures)->addCallback([joined, futures, device](Future& all) {
+    const auto self = c10::intrusive_ptr<JoinedWork>::reclaim_copy(this);
+    c10::collectAll(futures)->addCallback([self, joined, futures, device](Future& all) {
       if (all.hasError()) {
         return joined->setError(all.exception_ptr());
       }
@@ -73,13 +85,23 @@ class JoinedWork final : public c10d::Work {
           std::ranges::move(value.toTensorVector(), std::back_inserter(tensors));
         }
       }
+      self->runFinish();
       joined->markCompleted(tensors, std::move(storages));
     });
     return joined;
   }
 
  private:
+  void runFinish() {
+    if (finish_) {
+      const GilRelease unlocked;
+      std::call_once(finished_, finish_);
+    }
+  }
+
   const std::vector<c10::intrusive_ptr<c10d::Work>> works_;
+  const std::function<void()> finish_;
+  std::once_flag finished_;
 };
 
 }  // namespace
@@ -98,21 +120,45 @@ c10d::OpType opTypeOf(Kind kind) {
   return kTypes[static_cast<size_t>(kind)];
 }
 
+void awaitCurrentStream(c10::Device device) {
+  if (!device.is_cpu()) {
+    const c10::DeviceGuard guard(device);
+    c10::impl::VirtualGuardImpl(device.type()).getStream(device).synchronize();
+  }
+}
+
+OutputWatch watchOutputs(const Request& request, int rank) {
+  OutputWatch watch;
+  for (const Operation& operation : request.operations) {
+    for (size_t i = 0; operation.writesOutput(rank) && i < operation.output.tensors.size(); ++i) {
+      watch.add(operation.output.tensors[i]);
+    }
+  }
+  return watch;
+}
+
+std::exception_ptr outputMoved(const std::string& backend, Kind kind) {
+  return std::make_exception_ptr(C10_BUILD_ERROR(
+      DistBackendError,
+      c10::str(backend, ": ", name(kind),
+               ": the storage of an output was resized or moved while the call was pending, so "
+               "the result did not reach it. Wait for the call before changing the storage.")));
+}
+
+std::string stillPending(Timeout timeout) {
+  return c10::str("wait() timed out after ", timeout.count(),
+                  " ms. The operation is still pending: wait for it again.");
+}
+
 // The callback pool settles the future, unless a waiter gets there first.
 struct Work::Promise {
   void settle(const std::exception_ptr& error) {
     if (!claimed.exchange(true)) {
-      const c10::OptionalDeviceGuard guard(device());  // see Note [Current device]
-      error ? future->setError(error) : future->markCompleted(results);
+      error ? future->setError(error) : future->markCompleted(std::vector<at::Tensor>());
     }
   }
 
-  std::optional<c10::Device> device() const {
-    return future->devices().empty() ? std::nullopt : std::optional(future->devices()[0]);
-  }
-
-  c10::intrusive_ptr<Future> future;
-  std::vector<at::Tensor> results;
+  const c10::intrusive_ptr<Future> future = makeFuture(c10::kCPU);
   std::atomic<bool> claimed{false};
 };
 
@@ -122,7 +168,6 @@ Work::Work(int rank, const Request& request, std::shared_ptr<Task> task,
       task_(std::move(task)),
       driver_(std::move(driver)),
       callbacks_(std::move(callbacks)),
-      results_(request.results()),
       sequence_(request.sequence) {}
 
 bool Work::isCompleted() {
@@ -142,14 +187,6 @@ int Work::sourceRank() const {
   return static_cast<const Message&>(*task_).envelope.peer;
 }
 
-std::vector<at::Tensor> Work::result() {
-  TORCH_CHECK(task_->done(), "The operation has no result yet. Call wait() first.");
-  if (auto error = task_->error()) {
-    std::rethrow_exception(error);
-  }
-  return results_;
-}
-
 bool Work::wait(Timeout timeout) {
   fork_.check();
   if (!task_->done() && timeout == kNoTimeout) {
@@ -160,8 +197,7 @@ bool Work::wait(Timeout timeout) {
     task_->onWanted();
     driver_->hurry(*task_);
     TORCH_CHECK_WITH(DistBackendError, task_->waitFor(timeout, driver_->health()),
-                     "wait() timed out after ", timeout.count(),
-                     " ms. The operation is still pending: wait for it again.");
+                     stillPending(timeout));
   }
   settleFuture();
   if (auto error = task_->error()) {
@@ -174,8 +210,6 @@ bool Work::wait(Timeout timeout) {
 c10::intrusive_ptr<Future> Work::getFuture() {
   fork_.check();
   auto promise = std::make_shared<Promise>();
-  promise->future = makeFuture(results_.empty() ? c10::kCPU : results_[0].device());
-  promise->results = results_;
   {
     std::lock_guard lock(mutex_);
     if (promise_) {
@@ -202,14 +236,14 @@ void Work::settleFuture() {
   if (Promise* promise = promise_.get()) {
     lock.unlock();
     promise->settle(task_->error());
-    const c10::OptionalDeviceGuard guard(promise->device());
     promise->future->wait();
   }
 }
 
 c10::intrusive_ptr<c10d::Work> joinWorks(int rank,
-                                         std::vector<c10::intrusive_ptr<c10d::Work>> works) {
-  return c10::make_intrusive<JoinedWork>(rank, std::move(works));
+                                         std::vector<c10::intrusive_ptr<c10d::Work>> works,
+                                         std::function<void()> finish) {
+  return c10::make_intrusive<JoinedWork>(rank, std::move(works), std::move(finish));
 }
 
 }  // namespace pgx

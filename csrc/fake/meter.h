@@ -47,7 +47,7 @@ class Meter final : public c10::Allocator {
   size_t lazyAbove_ = SIZE_MAX;
   int backwardCategory_ = 0;
   std::mutex mutex_;
-  std::unordered_map<void*, Block> live_;
+  std::unordered_map<void*, Block> live_;  // one for each block that is allocated
   int phase_ = 0;
   uint64_t made_ = 0;
   size_t used_ = 0;
@@ -55,7 +55,7 @@ class Meter final : public c10::Allocator {
   // The peak consists of the live blocks up to `lastOfPeak_`, and of those freed since.
   size_t peak_ = 0;
   uint64_t lastOfPeak_ = 0;
-  Parts freedSincePeak_;
+  Parts freedSincePeak_;  // one for each category
 };
 
 }  // namespace pgx::fake

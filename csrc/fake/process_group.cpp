@@ -4,6 +4,7 @@
 #include <c10/core/Event.h>
 #include <c10/core/StreamGuard.h>
 
+#include "core/overlap.h"
 #include "core/work.h"
 #include "fake/results.h"
 
@@ -75,9 +76,11 @@ Backend::WorkPtr ProcessGroupFake::start(const Request& request) {
   TORCH_CHECK_WITH(DistBackendError, !closed_, kName, ": ", name(request.kind()),
                    ": the group can no longer be used: it was destroyed.");
   const c10::DeviceGuard guard(deviceOf(request));
-  for (const Operation& operation : request.operations) {
+  const StandIns standIns(request, rank_);
+  for (const Operation& operation : standIns.request().operations) {
     writeResults(operation, rank_, size_);
   }
+  standIns.writeBack();
   history()->log.end(request.line, Logbook::State::Done);
   if (!needsHandle(request)) {
     return {};

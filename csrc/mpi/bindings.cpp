@@ -12,10 +12,11 @@ using Options = ProcessGroupMPIX::Options;
 using Group = Managed<ProcessGroupMPIX>;
 
 c10::intrusive_ptr<Options> makeOptions(bool sharedMemory, std::optional<bool> comparesCalls,
-                                        size_t maxPart) {
+                                        size_t maxUnexpectedBytes, size_t maxPart) {
   auto options = c10::make_intrusive<Options>();
   options->sharedMemory = sharedMemory;
   options->comparesCalls = comparesCalls;
+  options->maxUnexpectedBytes = maxUnexpectedBytes;
   options->maxPart = maxPart;
   return options;
 }
@@ -24,28 +25,41 @@ void bindOptions(py::handle scope) {
   py::class_<Options, c10::intrusive_ptr<Options>, c10d::Backend::Options>(
       scope, "Options", "Settings of a pgx_mpi group. All its ranks must give the same.")
       .def(py::init(&makeOptions), py::kw_only(), py::arg("shared_memory").noconvert() = true,
-           py::arg("compare_calls").noconvert() = py::none(), py::arg("_max_part") = 0)
+           py::arg("compare_calls").noconvert() = py::none(),
+           py::arg("max_unexpected_bytes").noconvert() = FlowControl::kDefaultBound,
+           py::arg("_max_part") = 0)
       .def_readwrite(
           "shared_memory", &Options::sharedMemory,
           "Whether a group on one host uses shared memory. If false, MPI carries everything.")
       .def_readwrite("compare_calls", &Options::comparesCalls,
                      "Whether ranks compare each collective first where MPI carries it.")
+      .def_readwrite("max_unexpected_bytes", &Options::maxUnexpectedBytes,
+                     "The most data that a rank holds before the calls that receive it.")
       .def_readwrite("_max_part", &Options::maxPart)
       .def("__repr__",
            [](const Options& options) {
              const auto spell = [](bool value) { return value ? "True" : "False"; };
              const auto& compares = options.comparesCalls;
+             const size_t bound = options.maxUnexpectedBytes;
              return c10::str("ProcessGroupMPIX.Options(shared_memory=", spell(options.sharedMemory),
-                             compares ? c10::str(", compare_calls=", spell(*compares)) : "", ")");
+                             compares ? c10::str(", compare_calls=", spell(*compares)) : "",
+                             bound == FlowControl::kDefaultBound
+                                 ? ""
+                                 : c10::str(", max_unexpected_bytes=", bound),
+                             ")");
            })
       .def(py::pickle(
           [](const Options& options) {
-            return std::tuple(options.sharedMemory, options.comparesCalls, options.maxPart,
-                              options.timeout);
+            return py::make_tuple(options.sharedMemory, options.comparesCalls, options.maxPart,
+                                  options.timeout, options.maxUnexpectedBytes);
           },
-          [](const std::tuple<bool, std::optional<bool>, size_t, Timeout>& state) {
-            auto options = makeOptions(std::get<0>(state), std::get<1>(state), std::get<2>(state));
-            options->timeout = std::get<3>(state);
+          [](const py::tuple& state) {
+            // Version 0.1.0 wrote the first four.
+            const size_t bound =
+                state.size() > 4 ? state[4].cast<size_t>() : FlowControl::kDefaultBound;
+            auto options = makeOptions(state[0].cast<bool>(), state[1].cast<std::optional<bool>>(),
+                                       bound, state[2].cast<size_t>());
+            options->timeout = state[3].cast<Timeout>();
             return options;
           }));
 }

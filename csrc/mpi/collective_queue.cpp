@@ -42,8 +42,8 @@ void CollectiveQueue::pause(std::unique_lock<std::mutex>& lock) {
 void CollectiveQueue::awaitIdle(Timeout grace) {
   std::unique_lock lock(mutex_);
   state_ += kInterest;
-  for (const auto end = Clock::now() + grace;
-       (!jobs_.empty() || (state_ & kBusy)) && Clock::now() < end;) {
+  for (const auto end = RunClock::now() + grace;
+       (!jobs_.empty() || (state_ & kBusy)) && RunClock::now() < end;) {
     pause(lock);
   }
   state_ -= kInterest;

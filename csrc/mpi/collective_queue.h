@@ -57,7 +57,7 @@ class CollectiveQueue final : public Driver {
   const std::shared_ptr<Health> health_;
   std::mutex mutex_;
   std::condition_variable released_;
-  std::deque<std::shared_ptr<Job>> jobs_;
+  std::deque<std::shared_ptr<Job>> jobs_;  // one for each call that has not begun
   bool closed_ = false;
   HelperThread helper_;
 };

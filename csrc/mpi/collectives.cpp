@@ -52,7 +52,7 @@ MpiCollectives::MpiCollectives(const Setup& setup, Health& health)
       part_(partFor(size_, setup.maxPart, !setup.hostOf.empty())),
       together_(setup.hostOf.empty() ? eachAlone(size_) : setup.hostOf, rank_),
       apart_(eachAlone(size_), rank_),
-      exchange_(setup.mpiRanks, setup.tag, health,
+      exchange_(setup.mpiRanks, setup.rank, setup.tag, health, setup.flow,
                 std::min(pieceFor(setup.maxPart), setup.hostOf.empty() ? SIZE_MAX : kNetworkPiece),
                 setup.crowded) {
   if (setup.segment) {

@@ -25,6 +25,7 @@ class MpiCollectives final : public Collectives {
     std::shared_ptr<shm::Segment> segment;  // of this host's ranks, if they share memory
     size_t maxPart;                         // as for shm::Layout
     bool crowded;
+    std::shared_ptr<FlowControl> flow;
   };
 
   MpiCollectives(const Setup& setup, Health& health);
@@ -80,8 +81,8 @@ class MpiCollectives final : public Collectives {
   std::vector<double> factors_;      // by host
   std::vector<std::byte*> sources_;  // by host
   std::vector<Bytes> sums_;          // by row
-  std::vector<Bytes> table_;
-  std::vector<Collective> stages_;
+  std::vector<Bytes> table_;         // by row and place
+  std::vector<Collective> stages_;   // by row
   std::byte* cells_ = nullptr;
   size_t cellBytes_ = 0;
 };

@@ -1,13 +1,15 @@
 #include "mpi/engine.h"
 
 #include "core/buffers.h"
+#include "core/overlap.h"
 #include "mpi/sparse.h"
 
 namespace pgx::mpi {
 
 std::exception_ptr Engine::run(const Request& request, Waiter waiter, StreamPosition* position) {
   const auto runAll = [&] {
-    for (const Operation& operation : request.operations) {
+    const StandIns standIns(request, rank);
+    for (const Operation& operation : standIns.request().operations) {
       health->check();
       const auto runDense = [&](const Operation& dense) { run(dense, request.timeout, waiter); };
       if (operation.signature.kind == Kind::SparseAllReduce) {
@@ -16,10 +18,15 @@ std::exception_ptr Engine::run(const Request& request, Waiter waiter, StreamPosi
         runDense(operation);
       }
     }
+    standIns.writeBack();
   };
+  return conduct(request, [&] { position ? position->resume(runAll) : runAll(); });
+}
+
+std::exception_ptr Engine::conduct(const Request& request, c10::function_ref<void()> body) {
   current = &request;
   try {
-    position ? position->resume(runAll) : runAll();
+    body();
     history->log.end(request.line, Logbook::State::Done);
     return nullptr;
   } catch (const Disagreement& error) {
@@ -28,7 +35,7 @@ std::exception_ptr Engine::run(const Request& request, Waiter waiter, StreamPosi
   } catch (const std::exception& error) {
     history->log.end(request.line, Logbook::State::Failed);
     const std::string cause = history->annotate(error.what(), request.sequence);
-    health->fail(request.label().in(group) + ": " + cause);
+    health->fail(namesCalls ? request.label().in(group) + ": " + cause : cause);
     if (segment) {
       segment->leave();
     }
@@ -38,17 +45,15 @@ std::exception_ptr Engine::run(const Request& request, Waiter waiter, StreamPosi
 
 void Engine::run(const Operation& operation, Timeout timeout, Waiter waiter) {
   const Buffers buffers(operation, rank, size);
-  const double factor =
-      operation.deviceFactor.defined() ? operation.deviceFactor.item<double>() : operation.factor;
-  const Collective collective{
-      operation.signature, buffers.inputs(), buffers.outputs(), factor, timeout, waiter};
+  const Collective collective{operation.signature,    buffers.inputs(), buffers.outputs(),
+                              operation.hostFactor(), timeout,          waiter};
   if (comparesCalls) [[unlikely]] {
     compare(collective);
   }
   try {
     collectives->run(collective);
   } catch (const std::exception&) {
-    if (usesMpi) {
+    if (lendsMemory) {
       buffers.abandon(operation);
     }
     throw;
@@ -78,7 +83,8 @@ void Engine::lookOut(Clock::duration waited) {
 
 std::exception_ptr Engine::explain(const Request& request, const std::string& cause) const {
   return std::make_exception_ptr(C10_BUILD_ERROR(
-      DistBackendError, c10::str("pgx_mpi: ", request.label().in(group), ": ", cause)));
+      DistBackendError,
+      namesCalls ? c10::str(backend, ": ", request.label().in(group), ": ", cause) : cause));
 }
 
 }  // namespace pgx::mpi

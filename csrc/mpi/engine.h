@@ -11,6 +11,8 @@ namespace pgx::mpi {
 struct Engine {
   // Returns the error, if any. Only the holder of the queue may call it.
   std::exception_ptr run(const Request& request, Waiter waiter, StreamPosition* position = nullptr);
+  // The same for a request whose work `body` does.
+  std::exception_ptr conduct(const Request& request, c10::function_ref<void()> body);
   void run(const Operation& operation, Timeout timeout, Waiter waiter);
   // An all-gather that is the same on all ranks, whatever they called.
   void compare(const Collective& collective);
@@ -20,14 +22,16 @@ struct Engine {
 
   const int rank;
   const int size;
+  const std::string backend;
   const std::string group;
-  const bool usesMpi;
+  const bool lendsMemory;  // after a failure, the transport may still touch a call's memory
   const bool comparesCalls;
   const std::shared_ptr<History> history;
   std::shared_ptr<shm::Segment> segment;
+  bool namesCalls = true;  // in its errors
   const Request* current = nullptr;
   const std::shared_ptr<Health> health = std::make_shared<Health>();
-  std::unique_ptr<Collectives> collectives = nullptr;
+  std::shared_ptr<Collectives> collectives = nullptr;
   CopyStreams copyStreams{};
 };
 

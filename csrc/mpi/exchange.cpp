@@ -1,23 +1,50 @@
 #include "mpi/exchange.h"
 
 #include <bit>
+#include <ranges>
 #include <set>
 
 #include "core/spin.h"
 
 namespace pgx::mpi {
 
-// Every MPI has at least this many tags. A prime, so that no bit of the hash is lost.
+// Every MPI has more tags than this. A prime, so that no bit of the hash is lost.
 constexpr uint64_t kTags = 32749;
+static_assert(SendWindow::kMarkerTag >= kTags);
 
-Exchange::Exchange(const std::vector<int>& members, int tag, Health& health, size_t piece,
-                   bool crowded)
+bool Exchange::PieceQueues::takeWhile(c10::function_ref<bool(const Piece&)> take) {
+  bool took = false;
+  for (auto each = queues_.begin(); each != queues_.end();) {
+    std::deque<Piece>& queue = each->second;
+    for (; !queue.empty() && take(queue.front()); queue.pop_front()) {
+      took = true;
+    }
+    each = queue.empty() ? queues_.erase(each) : std::next(each);
+  }
+  return took;
+}
+
+bool Exchange::PieceQueues::hasDue(uint64_t round) const {
+  return std::ranges::any_of(queues_,
+                             [&](auto& each) { return each.second.front().round <= round; });
+}
+
+std::vector<int> Exchange::PieceQueues::peers() const {
+  const auto keys = std::views::keys(queues_);
+  return {keys.begin(), keys.end()};
+}
+
+Exchange::Exchange(const std::vector<int>& members, int rank, int tag, Health& health,
+                   std::shared_ptr<FlowControl> flow, size_t piece, bool crowded)
     : communicator_(members, tag),
+      window_(std::make_shared<SendWindow>(communicator_, rank, members.size(), health,
+                                           std::move(flow))),
       groupTag_(tag),
       health_(health),
       piece_(piece),
-      crowded_(crowded),
-      silent_(members.size()) {}
+      crowded_(crowded) {
+  SlowWaits::instance->listen(window_);
+}
 
 void Exchange::giveUp() {
   for (MPI_Request& request : requests_) {
@@ -26,6 +53,7 @@ void Exchange::giveUp() {
   requests_.clear();
   started_.clear();
   expected_.clear();
+  held_.clear();
   scratch_.release();
   scratchBytes_ = 0;
 }
@@ -52,15 +80,27 @@ void Exchange::post(int peer, Bytes data, size_t whole, bool receiving) {
   const int tag = static_cast<int>(mix(call_, whole) % kTags);
   const size_t pieces = chunksOf(data.size(), piece_), length = chunksOf(data.size(), pieces);
   for (size_t index = 0; index < pieces; ++index) {
-    const Bytes piece = window(data, index * length, length);
+    const Piece piece{peer, tag, window(data, index * length, length), round_};
     if (receiving) {
-      expected_.push_back({peer, tag, piece, round_});
-    } else {
-      check(MPI_Isend(piece.data(), std::ssize(piece), MPI_BYTE, peer, tag, communicator_,
-                      track(peer, round_)),
-            "MPI_Isend");
+      expected_.push(piece);
+    } else if (held_.has(peer) || !trySend(piece)) {
+      held_.push(piece);
     }
   }
+}
+
+bool Exchange::trySend(const Piece& piece) {
+  if (!window_->admit(piece.peer, piece.data.size())) {
+    return false;
+  }
+  check(MPI_Isend(piece.data.data(), std::ssize(piece.data), MPI_BYTE, piece.peer, piece.tag,
+                  communicator_, track(piece.peer, piece.round)),
+        "MPI_Isend");
+  return true;
+}
+
+bool Exchange::sendHeld() {
+  return !held_.empty() && held_.takeWhile([this](const Piece& piece) { return trySend(piece); });
 }
 
 MPI_Request* Exchange::track(int peer, uint64_t round) {
@@ -72,14 +112,16 @@ void Exchange::complete(uint64_t round) {
   const auto due = [&](const auto& each) { return each.round <= round; };
   // Twice before yielding the core, since a probe that fails may itself bring the message in.
   const auto advanced = [this] { return advance() || advance(); };
-  while (std::ranges::any_of(started_, due) || std::ranges::any_of(expected_, due)) {
+  while (std::ranges::any_of(started_, due) || expected_.hasDue(round) || held_.hasDue(round)) {
     if (spin(advanced, waiter_, crowded_)) {
       continue;
     }
     for (Vigil vigil(health_, timeout_); !sleepUntil(advanced);) {
       whileWaiting();
       vigil.look();
-      if (vigil.overdue()) {
+      if (!held_.empty() && FlowControl::senderShouldGiveWay(vigil.waited(), timeout_)) {
+        window_->overdraw(held_.peers());
+      } else if (vigil.overdue()) {
         throw timedOut(timeout_, missingPeers());
       }
     }
@@ -103,33 +145,32 @@ bool Exchange::serveUntil(c10::function_ref<bool()> ready) {
 
 bool Exchange::advance(bool lenient) {
   const bool started = startArrived(lenient);
-  return reap() || started;
+  const bool sent = sendHeld();
+  return reap() || started || sent;
 }
 
 bool Exchange::startArrived(bool lenient) {
-  std::fill(silent_.begin(), silent_.end(), false);
-  const auto start = [&](const Expected& next) {
+  return expected_.takeWhile([&](const Piece& next) {
     int arrived = 0, bytes = 0;
     MPI_Status status;
-    if (!silent_[next.peer]) {
+    do {
       check(MPI_Iprobe(next.peer, MPI_ANY_TAG, communicator_, &arrived, &status), "MPI_Iprobe");
+    } while (arrived != 0 && window_->takeIfMarker(status));
+    if (arrived == 0) {
+      return false;
     }
-    if (arrived != 0) {
-      MPI_Get_count(&status, MPI_BYTE, &bytes);
-      if (bytes == std::ssize(next.data) && status.MPI_TAG == next.tag) {
-        check(MPI_Irecv(next.data.data(), bytes, MPI_BYTE, next.peer, next.tag, communicator_,
-                        track(next.peer, next.round)),
-              "MPI_Irecv");
-        return true;
-      }
+    MPI_Get_count(&status, MPI_BYTE, &bytes);
+    if (bytes != std::ssize(next.data) || status.MPI_TAG != next.tag) {
       if (!lenient) {
         disagreeWith(next.peer);
       }
+      return false;
     }
-    silent_[next.peer] = true;
-    return false;
-  };
-  return std::erase_if(expected_, start) > 0;
+    check(MPI_Irecv(next.data.data(), bytes, MPI_BYTE, next.peer, next.tag, communicator_,
+                    track(next.peer, next.round)),
+          "MPI_Irecv");
+    return true;
+  });
 }
 
 void Exchange::disagreeWith(int peer) {
@@ -165,8 +206,8 @@ bool Exchange::reap() {
 
 std::vector<int> Exchange::missingPeers() const {
   std::set<int> missing;
-  for (const Expected& next : expected_) {
-    missing.insert(next.peer);
+  for (const PieceQueues* queues : {&expected_, &held_}) {
+    std::ranges::copy(queues->peers(), std::inserter(missing, missing.end()));
   }
   for (const Started& each : started_) {
     missing.insert(each.peer);

@@ -1,7 +1,10 @@
 #pragma once
 
+#include <deque>
+#include <map>
+
 #include "core/health.h"
-#include "mpi/runtime.h"
+#include "mpi/send_window.h"
 
 namespace pgx::mpi {
 
@@ -13,7 +16,9 @@ namespace pgx::mpi {
 // on a message that is longer than its receive.
 class Exchange {
  public:
-  Exchange(const std::vector<int>& members, int tag, Health& health, size_t piece, bool crowded);
+  Exchange(const std::vector<int>& members, int rank, int tag, Health& health,
+           std::shared_ptr<FlowControl> flow, size_t piece, bool crowded);
+  ~Exchange() { window_->close(); }
 
   void begin(const Collective& collective);
   // `whole` is the size of the buffer that `data` is part of, which both ends must agree on.
@@ -34,11 +39,27 @@ class Exchange {
   std::function<void()> whileWaiting = [] {};  // called about every kCheckInterval
 
  private:
-  struct Expected {
+  struct Piece {
     int peer;
     int tag;
     Bytes data;
     uint64_t round;
+  };
+
+  // A queue for each peer, in the order of posting.
+  class PieceQueues {
+   public:
+    void push(const Piece& piece) { queues_[piece.peer].push_back(piece); }
+    bool has(int peer) const { return queues_.contains(peer); }
+    bool empty() const { return queues_.empty(); }
+    void clear() { queues_.clear(); }
+    // Takes pieces from the front of each queue while `take` returns true. Returns whether it did.
+    bool takeWhile(c10::function_ref<bool(const Piece&)> take);
+    bool hasDue(uint64_t round) const;
+    std::vector<int> peers() const;
+
+   private:
+    std::map<int, std::deque<Piece>> queues_;  // none is empty
   };
 
   struct Started {
@@ -50,17 +71,21 @@ class Exchange {
   // If `lenient`, a message that does not fit is left for a later call to report.
   bool advance(bool lenient = false);
   bool startArrived(bool lenient);
+  // Returns false, and does nothing, while the peer's window is full.
+  bool trySend(const Piece& piece);
+  bool sendHeld();
   [[noreturn]] void disagreeWith(int peer);
   bool reap();
   MPI_Request* track(int peer, uint64_t round);
   std::vector<int> missingPeers() const;
 
   Communicator communicator_;
+  const std::shared_ptr<SendWindow> window_;
   const int groupTag_;
   Health& health_;
   const size_t piece_;
   const bool crowded_;
-  std::unique_ptr<std::byte[]> scratch_;
+  std::unique_ptr<std::byte[]> scratch_;  // the cells of three chunks: at most 48 MiB
   size_t scratchBytes_ = 0;
 
   uint64_t sequence_ = 0;
@@ -70,8 +95,9 @@ class Exchange {
   Timeout timeout_{0};
   Waiter waiter_ = Waiter::Caller;
 
-  std::vector<Expected> expected_;  // not posted yet, in order
-  std::vector<bool> silent_;        // by peer: nothing has arrived in this pass
+  // Each of these has at most one entry for each piece of the running collective.
+  PieceQueues expected_;  // not posted yet
+  PieceQueues held_;      // not sent yet
   std::vector<MPI_Request> requests_;
   std::vector<Started> started_;  // by request
   std::vector<int> indices_;

@@ -9,10 +9,17 @@ namespace pgx::mpi {
 constexpr int kEnvelopeTag = 0;
 // Requests of one sender. Open MPI's queue inside a host holds several times as many answers.
 constexpr size_t kBurst = 16;
+constexpr size_t kMostLetters = 64;
 constexpr std::chrono::seconds kLinger{5};
 
-MpiLink::MpiLink(const std::vector<int>& members, int tag, size_t maxPart, Logbook& log)
-    : communicator_(members, tag), groupTag_(tag), piece_(pieceFor(maxPart)), log_(log) {
+MpiLink::MpiLink(const std::vector<int>& members, int tag, size_t maxPart, const FlowControl& flow,
+                 Logbook& log)
+    : communicator_(members, tag),
+      groupTag_(tag),
+      piece_(pieceFor(maxPart)),
+      mostForward_(std::clamp<size_t>(flow.messageWindow / kMostEager, 1, kBurst)),
+      log_(log),
+      peers_(members.size()) {
   int* bound = nullptr;
   int found = 0;
   MPI_Comm_get_attr(MPI_COMM_WORLD, MPI_TAG_UB, &bound, &found);
@@ -34,41 +41,80 @@ MpiLink::~MpiLink() {
 
 void MpiLink::offer(Message& send) {
   requireRunning();
-  const Place transfer =
-      transfers_.emplace(transfers_.end(), &send, 0, std::make_unique_for_overwrite<Letter>());
-  transfer->letter->groupTag = groupTag_;
-  Envelope& envelope = transfer->letter->envelope = send.envelope;
-  envelope.eager = envelope.bytes <= std::min(Letter::kCapacity, piece_);
-  if (envelope.eager) {
-    std::ranges::copy(send.data, transfer->letter->data);
-  } else {
-    envelope.id = transfer->id = reserveId();
-    envelope.inBurst = requests_.size() + envelope.bytes / piece_ >= kBurst;
-  }
-  const int bytes = offsetof(Letter, data) + (envelope.eager ? envelope.bytes : 0);
-  check(MPI_Isend(transfer->letter.get(), bytes, MPI_BYTE, envelope.peer, kEnvelopeTag,
-                  communicator_, track(transfer)),
-        "MPI_Isend");
-  if (!envelope.eager) {
-    postData(transfer, envelope.id);
-  }
+  Peer& peer = peers_[send.envelope.peer];
+  peer.unsent.push_back(&send);
+  startQueued(peer);
 }
 
 void MpiLink::accept(const Envelope& envelope, Message& receive) {
   requireRunning();
-  const Place transfer = transfers_.emplace(transfers_.end(), &receive);
-  transfer->inBurst = envelope.inBurst;
-  postData(transfer, envelope.id);
+  if (!envelope.awaitsAccept) {
+    return startReceive(envelope, receive);
+  }
+  Peer& peer = peers_[envelope.peer];
+  peer.unanswered.emplace_back(envelope, &receive);
+  startQueued(peer);
+}
+
+void MpiLink::startQueued(Peer& peer) {
+  for (; !peer.unsent.empty() && peer.letters < kMostLetters; peer.unsent.pop_front()) {
+    startSend(*peer.unsent.front(), peer);
+  }
+  for (; !peer.unanswered.empty() && peer.receiving < kBurst; peer.unanswered.pop_front()) {
+    ++peer.receiving;
+    startReceive(peer.unanswered.front().first, *peer.unanswered.front().second);
+  }
+}
+
+void MpiLink::startSend(Message& send, Peer& peer) {
+  const Place transfer = transfers_.emplace(transfers_.end(), &send, send.envelope);
+  Envelope& envelope = transfer->envelope;
+  envelope.eager = envelope.bytes <= std::min(Letter::kCapacity, piece_);
+  if (!envelope.eager) {
+    envelope.id = reserveId(transfer);
+    envelope.awaitsAccept = peer.forward == mostForward_;
+    envelope.inBurst =
+        envelope.awaitsAccept || requests_.size() + envelope.bytes / piece_ >= kBurst;
+  }
+  ++peer.letters;
+  postLetter(transfer, false);
+  if (envelope.awaitsAccept) {
+    ++transfer->requests;
+  } else if (!envelope.eager) {
+    ++peer.forward;
+    postData(transfer);
+  }
+}
+
+void MpiLink::startReceive(const Envelope& envelope, Message& receive) {
+  const Place transfer = transfers_.emplace(transfers_.end(), &receive, envelope);
+  postData(transfer);
+  if (envelope.awaitsAccept) {
+    postLetter(transfer, true);
+  }
+}
+
+void MpiLink::postLetter(Place transfer, bool accepts) {
+  const Envelope& envelope = transfer->envelope;
+  Letter& letter = *(transfer->letter = std::make_unique_for_overwrite<Letter>());
+  letter.groupTag = groupTag_;
+  letter.accepts = accepts;
+  letter.envelope = envelope;
+  const Bytes data = envelope.eager ? transfer->message->data : Bytes();
+  std::ranges::copy(data, letter.data);
+  check(MPI_Isend(&letter, offsetof(Letter, data) + data.size(), MPI_BYTE, envelope.peer,
+                  kEnvelopeTag, communicator_, track(transfer, true)),
+        "MPI_Isend");
 }
 
 // A synchronous send ends only once it is matched, and so says when its tag is free again.
-void MpiLink::postData(Place transfer, int tag) {
+void MpiLink::postData(Place transfer) {
   const Message& message = *transfer->message;
-  const int peer = message.envelope.peer;
+  const int peer = transfer->envelope.peer, tag = transfer->envelope.id;
   for (size_t offset = 0; offset < message.data.size(); offset += piece_) {
     const Bytes piece = window(message.data, offset, piece_);
     const int bytes = static_cast<int>(piece.size());
-    MPI_Request* request = track(transfer);
+    MPI_Request* request = track(transfer, false);
     if (message.sending) {
       check(MPI_Issend(piece.data(), bytes, MPI_BYTE, peer, tag, communicator_, request),
             "MPI_Issend");
@@ -79,25 +125,25 @@ void MpiLink::postData(Place transfer, int tag) {
   }
 }
 
-MPI_Request* MpiLink::track(Place transfer) {
+MPI_Request* MpiLink::track(Place transfer, bool isLetter) {
   ++transfer->requests;
-  owners_.push_back(transfer);
+  owners_.push_back({transfer, isLetter});
   return &requests_.emplace_back(MPI_REQUEST_NULL);
 }
 
-uint32_t MpiLink::reserveId() {
-  if (idsInUse_.size() == largestTag_) {
+uint32_t MpiLink::reserveId(Place transfer) {
+  if (byId_.size() == largestTag_) {
     throw Failure("more sends are pending than MPI has tags. Wait for some before starting more.");
   }
   do {
     lastId_ = lastId_ % largestTag_ + 1;
-  } while (!idsInUse_.insert(lastId_).second);
+  } while (!byId_.emplace(lastId_, transfer).second);
   return lastId_;
 }
 
 bool MpiLink::poll(Listener& listener) {
   requireRunning();
-  if (lingerUntil_ && Clock::now() > *lingerUntil_) {
+  if (lingerUntil_ && RunClock::now() > *lingerUntil_) {
     lingerUntil_.reset();
   }
   const bool arrived = pollInbox(listener);
@@ -114,22 +160,43 @@ bool MpiLink::pollTransfers(Listener& listener) {
     return false;
   }
   size_t kept = 0;
+  std::vector<Owner> done;
   for (size_t i = 0; i < requests_.size(); ++i) {
-    if (const Place transfer = owners_[i]; requests_[i] != MPI_REQUEST_NULL) {
+    if (requests_[i] == MPI_REQUEST_NULL) {
+      done.push_back(owners_[i]);
+    } else {
       requests_[kept] = requests_[i];
-      owners_[kept++] = transfer;
-    } else if (--transfer->requests == 0) {
-      if (transfer->inBurst) {
-        lingerUntil_ = Clock::now() + kLinger;
-      }
-      idsInUse_.erase(transfer->id);
-      listener.completed(*transfer->message);
-      transfers_.erase(transfer);
+      owners_[kept++] = owners_[i];
     }
   }
   requests_.resize(kept);
   owners_.resize(kept);
+  for (const auto [transfer, isLetter] : done) {
+    Peer& peer = peers_[transfer->envelope.peer];
+    if (isLetter) {
+      transfer->letter.reset();
+      peer.letters -= transfer->message->sending;
+    }
+    if (--transfer->requests == 0) {
+      endTransfer(transfer, listener);
+    }
+    startQueued(peer);
+  }
   return true;
+}
+
+void MpiLink::endTransfer(Place transfer, Listener& listener) {
+  const Envelope& envelope = transfer->envelope;
+  Peer& peer = peers_[envelope.peer];
+  if (!transfer->message->sending) {
+    peer.receiving -= envelope.awaitsAccept;
+    lingerUntil_ = envelope.inBurst ? RunClock::now() + kLinger : lingerUntil_;
+  } else if (!envelope.eager) {
+    peer.forward -= !envelope.awaitsAccept;
+    byId_.erase(envelope.id);
+  }
+  listener.completed(*transfer->message);
+  transfers_.erase(transfer);
 }
 
 // It probes, since a receive from any source would have to be cancelled in the end.
@@ -157,6 +224,12 @@ bool MpiLink::pollInbox(Listener& listener) {
   }
   Envelope envelope = inbox_->envelope;
   envelope.peer = status.MPI_SOURCE;
+  if (inbox_->accepts) {
+    const Place transfer = byId_.at(envelope.id);
+    postData(transfer);
+    --transfer->requests;
+    return true;
+  }
   listener.arrived(envelope, {inbox_->data, envelope.eager ? envelope.bytes : 0});
   return true;
 }

@@ -3,8 +3,9 @@
 #include <list>
 #include <memory>
 #include <optional>
-#include <unordered_set>
+#include <unordered_map>
 
+#include "core/flow_control.h"
 #include "core/logbook.h"
 #include "mpi/runtime.h"
 
@@ -15,9 +16,14 @@ namespace pgx::mpi {
 // Envelopes travel on MPI's tag 0, with the data of a small message. The data of a large one has
 // a tag to itself, and moves once the receiver accepts. torch's tags and sizes thus need not fit
 // MPI's, and a receive of the wrong size is refused before any byte lands.
+//
+// MPI searches its requests and its unexpected messages one by one, so it is given few at a time.
+// A peer's first few large messages are posted with their envelopes, which saves a round trip. Any
+// more wait until the receiver answers with a letter of its own.
 class MpiLink final : public Link {
  public:
-  MpiLink(const std::vector<int>& members, int tag, size_t maxPart, Logbook& log);
+  MpiLink(const std::vector<int>& members, int tag, size_t maxPart, const FlowControl& flow,
+          Logbook& log);
   ~MpiLink() override;
 
   void offer(Message& send) override;
@@ -35,38 +41,60 @@ class MpiLink final : public Link {
   struct Letter {
     static constexpr size_t kCapacity = 4000;
     int groupTag;
+    bool accepts;  // a message that its reader has offered
     Envelope envelope;
     std::byte data[kCapacity];
   };
 
   struct Transfer {
     Message* message;
-    uint32_t id = 0;  // of a large send
-    std::unique_ptr<Letter> letter;
-    size_t requests = 0;   // that have not ended
-    bool inBurst = false;  // of a receive
+    Envelope envelope;
+    std::unique_ptr<Letter> letter = nullptr;  // until it has gone
+    size_t requests = 0;  // that have not ended, and one while a send awaits its answer
   };
   using Place = std::list<Transfer>::iterator;
 
-  MPI_Request* track(Place transfer);
-  void postData(Place transfer, int tag);
+  struct Owner {
+    Place transfer;
+    bool isLetter;
+  };
+
+  // Its lists have at most one entry for each pending message.
+  struct Peer {
+    std::list<Message*> unsent;
+    std::list<std::pair<Envelope, Message*>> unanswered;
+    size_t letters = 0;    // of offers, that MPI holds
+    size_t forward = 0;    // large sends that were posted with their envelopes
+    size_t receiving = 0;  // large messages that this rank has answered
+  };
+
+  void startQueued(Peer& peer);
+  void startSend(Message& send, Peer& peer);
+  void startReceive(const Envelope& envelope, Message& receive);
+  MPI_Request* track(Place transfer, bool isLetter);
+  void postLetter(Place transfer, bool accepts);
+  void postData(Place transfer);
   bool pollTransfers(Listener& listener);
-  uint32_t reserveId();
+  void endTransfer(Place transfer, Listener& listener);
+  uint32_t reserveId(Place transfer);
   bool pollInbox(Listener& listener);
 
   Communicator communicator_;
   const int groupTag_;
   const size_t piece_;
+  const size_t mostForward_;
   Logbook& log_;
   uint32_t largestTag_ = 32767;
   uint32_t lastId_ = 0;
-  std::unordered_set<uint32_t> idsInUse_;
-  std::list<Transfer> transfers_;
-  // One call tests them all, since each call of MPI's makes a round of all its transports.
+  std::vector<Peer> peers_;                   // by rank
+  std::unordered_map<uint32_t, Place> byId_;  // one for each large send that is pending
+  std::list<Transfer> transfers_;             // at most one for each pending message
+  // One call tests them all, since each call of MPI's makes a round of all its transports. A peer
+  // has those of at most 64 letters and 48 large messages.
   std::vector<MPI_Request> requests_;
-  std::vector<Place> owners_;
-  std::vector<int> ended_;
-  std::optional<Clock::time_point> lingerUntil_;
+  std::vector<Owner> owners_;  // by request
+  std::vector<int> ended_;     // by request
+  std::optional<RunClock::time_point> lingerUntil_;
   std::unique_ptr<Letter> inbox_ = std::make_unique<Letter>();
   MPI_Request inboxRequest_ = MPI_REQUEST_NULL;
 };

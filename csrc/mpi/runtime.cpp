@@ -31,8 +31,8 @@ bool finishes(MPI_Request& request, Timeout timeout) {
     check(MPI_Test(&request, &flag, MPI_STATUS_IGNORE), "MPI_Test");
     return flag != 0;
   };
-  for (const auto end = Clock::now() + std::min(timeout, kForever); !sleepUntil(complete);) {
-    if (Clock::now() >= end || interpreter.isInterrupted()) {
+  for (const auto end = RunClock::now() + std::min(timeout, kForever); !sleepUntil(complete);) {
+    if (RunClock::now() >= end || interpreter.isInterrupted()) {
       return false;
     }
   }
@@ -183,7 +183,7 @@ Communicator::Communicator(const std::vector<int>& members, int tag) {
 Communicator::~Communicator() {
   constexpr size_t kRetired = 64;
   static std::mutex mutex;
-  static auto& retired = *new std::deque<MPI_Comm>;
+  static auto& retired = *new std::deque<MPI_Comm>;  // at most kRetired
   const std::lock_guard lock(mutex);
   retired.push_back(handle_);
   if (retired.size() > kRetired && !finalized()) {

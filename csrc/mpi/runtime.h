@@ -32,6 +32,9 @@ std::vector<std::string> allGatherText(const std::string& text, Timeout timeout)
 // returns true once it does, or false after about kCheckInterval.
 bool sleepUntil(c10::function_ref<bool()> ready);
 
+// Of a longer message, an MPI sends at most about this much before it is received.
+constexpr size_t kMostEager = 256 * KiB;
+
 // The most bytes in one MPI message, which counts them in an int. `maxPart` is as for shm::Layout.
 constexpr size_t pieceFor(size_t maxPart) {
   return maxPart == 0 ? size_t{1} << 28 : std::min(8 * maxPart, size_t{1} << 28);

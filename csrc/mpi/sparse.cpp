@@ -6,6 +6,7 @@
 #include <c10/core/GradMode.h>
 
 #include "core/health.h"
+#include "core/pin.h"
 
 namespace pgx::mpi {
 
@@ -14,6 +15,13 @@ void allReduceSparse(const Operation& operation, int rank, int size,
   const at::Tensor& tensor = operation.output.tensors[0];
   const c10::InferenceMode mode(tensor.is_inference());
   const c10::NoGradGuard noGrad;
+  const Pin pins[] = {pin(tensor._indices()), pin(tensor._values())};
+  if (tensor.sizes() != at::IntArrayRef(operation.output.counts) ||
+      !hasItsMemory(tensor._indices()) || !hasItsMemory(tensor._values())) {
+    throw Failure(
+        "the sparse tensor was resized, transposed or freed while the call was pending. Wait for "
+        "the call before changing it.");
+  }
 
   // Joins the ranks' tensors along dimension 0, where they have `rows`.
   const auto concatenate = [&](const at::Tensor& own, const std::vector<int64_t>& rows) {

@@ -6,6 +6,7 @@
 
 #include "core/buffers.h"
 #include "core/cuda_driver.h"
+#include "core/overlap.h"
 
 namespace pgx::nccl {
 namespace {
@@ -333,8 +334,9 @@ void requireNoNan(const Request& request, int rank, const c10::Stream& stream) {
 
 void enqueue(const Request& request, Communicator& communicator, const c10::Stream& stream,
              int rank, int size, const at::Tensor& token) {
+  const StandIns standIns(request, rank);
   c10::SmallVector<Staged, 1> calls;
-  for (const Operation& operation : request.operations) {
+  for (const Operation& operation : standIns.request().operations) {
     calls.emplace_back(operation, rank, size, request.batch, token);
   }
   const auto handle = static_cast<cudaStream_t>(stream.native_handle());
@@ -350,6 +352,7 @@ void enqueue(const Request& request, Communicator& communicator, const c10::Stre
   for (const Staged& call : calls) {
     call.finish();
   }
+  standIns.writeBack();
 }
 
 }  // namespace pgx::nccl

@@ -46,7 +46,7 @@ void compareCalls(c10d::Store& store, const Request& request, uint64_t number, i
   const auto keyOf = [](uint64_t each) { return c10::str("calls/", each); };
   store.append(keyOf(number), cardsOf(request, rank, size));
   std::vector<std::vector<Call>> calls;  // by rank
-  const auto deadline = Clock::now() + request.timeout;
+  const auto deadline = RunClock::now() + request.timeout;
   const auto allCame = [&] {
     const std::vector<uint8_t> bytes = store.get(keyOf(number));
     calls.assign(size, {});
@@ -64,7 +64,7 @@ void compareCalls(c10d::Store& store, const Request& request, uint64_t number, i
     if (!missing.empty()) {
       health.check();
       lookOut();
-      if (Clock::now() > deadline) {
+      if (RunClock::now() > deadline) {
         throw timedOut(request.timeout, missing);
       }
     }

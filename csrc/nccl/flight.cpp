@@ -67,8 +67,10 @@ void Flight::end(const Health& health) {
 }
 
 void Flight::keep(const Request& request) {
+  Request snapshots = request;
+  snapshots.takeSnapshots();
   const std::lock_guard lock(mutex_);
-  for (const Operation& operation : request.operations) {
+  for (const Operation& operation : snapshots.operations) {
     kept_.append(operation.input.tensors);
     kept_.append(operation.output.tensors);
     if (operation.deviceFactor.defined()) {

@@ -27,7 +27,7 @@ class EventPool {
   const c10::Device device_;
   const ForkGuard fork_;
   std::mutex mutex_;
-  std::vector<c10::Event> spare_;
+  std::vector<c10::Event> spare_;  // at most as many as were ever in use at once
 };
 
 // Something that NCCL has been asked to do, until it is known to be done: an operation on a stream,
@@ -58,8 +58,8 @@ class Flight {
   bool onHost() const { return state_ == State::Calling; }
 
   // Note [Keeping tensors]: torch's allocator hands freed memory to the next tensor of the same
-  // stream at once, and knows nothing of NCCL's stream. So an asynchronous operation holds its
-  // tensors until it has ended, or until the stream that made the call has waited for it. A
+  // stream at once, and knows nothing of NCCL's stream. So an asynchronous operation pins its
+  // tensors' memory until it has ended, or until the stream that made the call has waited for it. A
   // synchronous one runs on the caller's stream, like any kernel, and holds nothing.
   void keep(const Request& request);
   // Dropping a tensor can take the GIL, so the caller chooses where that happens.
@@ -73,7 +73,7 @@ class Flight {
   const std::shared_ptr<Communicator> communicator;
   const Lane* const lane = nullptr;  // only to tell lanes apart
   const Timeout timeout;
-  const Clock::time_point deadline = Clock::now() + timeout;
+  const RunClock::time_point deadline = RunClock::now() + timeout;
 
  private:
   enum class State : uint8_t { Calling, Queued, Retired, CutShort, Succeeded };
@@ -85,7 +85,7 @@ class Flight {
   std::optional<c10::Event> end_;
   std::atomic<State> state_{State::Calling};
   std::mutex mutex_;
-  Tensors kept_;
+  Tensors kept_;  // one for each tensor of the call
 };
 
 }  // namespace pgx::nccl

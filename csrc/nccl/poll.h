@@ -1,7 +1,9 @@
 #pragma once
 
+#include <future>
 #include <thread>
 
+#include "core/flow_control.h"
 #include "core/health.h"
 
 namespace pgx::nccl {
@@ -18,10 +20,22 @@ void pollUntil(Done done, Clock::duration longest = std::chrono::milliseconds(1)
     if (health != nullptr && now - heeded >= kCheckInterval) {
       heeded = now;
       health->heedInterrupt();
+      SlowWaits::instance->report({health, SlowWait::kNoRank, false, now - start, kForever});
     }
     const auto pause = std::min((now - start) / 8, longest);
     pause < kShortestSleep ? std::this_thread::yield() : std::this_thread::sleep_for(pause);
   }
+}
+
+// Returns whether the future was ready by the deadline.
+template <typename Value>
+bool awaitReady(const std::future<Value>& future, RunClock::time_point deadline) {
+  while (future.wait_for(kCheckInterval) != std::future_status::ready) {
+    if (RunClock::now() >= deadline) {
+      return false;
+    }
+  }
+  return true;
 }
 
 // Call it before raising a failure, or the caller's next kernels could meet those that are stuck.

@@ -105,12 +105,14 @@ class ProcessGroupNCCLX : public Backend {
 
   std::mutex mutex_;  // held while a collective is launched
   bool connected_ = false;
-  std::vector<Route> routes_;
-  std::vector<CommunicatorPtr> kept_;  // those of the whole group that are connected, oldest first
-  std::vector<Segment> segments_;
+  std::vector<Route> routes_;  // one for each rule of the options, and one more
+  // Those of the whole group that are connected, oldest first. torch_pgx/_nccl/routing.py evicts
+  // down to the option `max_communicators`.
+  std::vector<CommunicatorPtr> kept_;
+  std::vector<Segment> segments_;  // one for each segment of a registered pool
 
   std::mutex pairsMutex_;
-  std::map<int, Pair> pairs_;
+  std::map<int, Pair> pairs_;  // at most one a peer
 };
 
 }  // namespace pgx::nccl

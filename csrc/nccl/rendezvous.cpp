@@ -11,7 +11,7 @@ ncclUniqueId meet(c10d::Store& store, const Communicator& communicator,
                   Logbook& log) {
   const auto keyOf = [&](int member) { return communicator.key() + "/" + std::to_string(member); };
   const std::string idKey = communicator.key() + "/id";
-  const auto deadline = Clock::now() + timeout;
+  const auto deadline = RunClock::now() + timeout;
   // It polls, because a store's own wait locks out other threads and cannot be aborted.
   const auto await = [&](const std::vector<std::string>& keys) {
     pollUntil(
@@ -25,7 +25,7 @@ ncclUniqueId meet(c10d::Store& store, const Communicator& communicator,
               throw departed({member});
             }
           }
-          if (Clock::now() < deadline) {
+          if (RunClock::now() < deadline) {
             return false;
           }
           std::vector<int> missing = members;

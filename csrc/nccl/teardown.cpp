@@ -2,7 +2,7 @@
 
 #include <c10/core/DeviceGuard.h>
 
-#include <future>
+#include "nccl/poll.h"
 
 namespace pgx::nccl {
 namespace {
@@ -35,8 +35,8 @@ void abortAll(const std::vector<std::shared_ptr<Communicator>>& communicators, c
     aborts.emplace_back(inBackground(device, [communicator] { communicator->abort(); }),
                         communicator->captured ? kCapturedGrace : kAbortGrace);
   }
-  for (const auto start = Clock::now(); const auto& [done, grace] : aborts) {
-    done.wait_until(start + grace);
+  for (const auto start = RunClock::now(); const auto& [done, grace] : aborts) {
+    awaitReady(done, start + grace);
   }
 }
 
@@ -60,24 +60,23 @@ bool destroyAll(std::vector<std::shared_ptr<Communicator>> communicators, c10::D
     }
   });
   // A batch of messages is captured by its own ranks only, and the others would wait for them.
-  const auto deadline = Clock::now() + timeout;
+  const auto deadline = RunClock::now() + timeout;
   const auto ends = [&] {
-    return done.wait_for(std::min<Timeout>(timeout, std::chrono::seconds(1))) ==
-           std::future_status::ready;
+    return awaitReady(done, RunClock::now() + std::min<Timeout>(timeout, std::chrono::seconds(1)));
   };
   try {
     if (someStay) {
       store.set(kSomeStay, "");
     }
     while (!ends() && !store.check({kSomeStay}) && !interpreter.isInterrupted()) {
-      if (Clock::now() > deadline) {
+      if (RunClock::now() > deadline) {
         return false;
       }
     }
     return true;
   } catch (const std::exception&) {
     // The store went with the rank that hosted it.
-    return done.wait_until(deadline) == std::future_status::ready;
+    return awaitReady(done, deadline);
   }
 }
 

@@ -2,6 +2,7 @@
 
 #include <c10/core/DeviceGuard.h>
 
+#include <unordered_map>
 #include <unordered_set>
 
 #include "core/cuda_driver.h"
@@ -22,19 +23,29 @@ std::vector<bool> askDevice(const std::vector<std::shared_ptr<Flight>>& flights,
                             const Health& health, std::vector<at::Tensor>& released) {
   const c10::DeviceGuard guard(device);
   const CaptureExemption exemption;
-  // Whatever precedes an ended operation in its lane has ended too, and needs no question.
-  std::unordered_set<const Lane*> passed;
+  // A lane's operations end in order. So only its last one is asked, and if that has not ended,
+  // those up to the first that has not: the questions do not grow with the number pending.
+  std::unordered_map<const Lane*, Flight*> last;
+  for (const auto& flight : flights) {
+    last[flight->lane] = flight.get();
+  }
+  std::unordered_set<const Lane*> passed, stuck;
+  for (const auto& [lane, flight] : last) {
+    if (flight->ended(health) && flight->succeeded()) {
+      passed.insert(lane);
+    }
+  }
   std::vector<bool> ended(flights.size());
-  for (size_t i = flights.size(); i-- > 0;) {
+  for (size_t i = 0; i < flights.size(); ++i) {
     Flight& flight = *flights[i];
     if (passed.contains(flight.lane)) {
       flight.end(health);
-    }
-    if (!flight.ended(health)) {
+    } else if (flight.lane != nullptr && stuck.contains(flight.lane)) {
       continue;
     }
-    if (flight.succeeded()) {
-      passed.insert(flight.lane);
+    if (!flight.ended(health)) {
+      stuck.insert(flight.lane);
+      continue;
     }
     ended[i] = true;
     std::ranges::move(flight.release(), std::back_inserter(released));
@@ -95,7 +106,7 @@ bool Watchdog::sweep() {
   std::optional<std::string> trouble;
   try {
     // Only a deadline that had passed before the device was asked counts as missed.
-    const auto now = Clock::now();
+    const auto now = RunClock::now();
     const bool askedEarlier = answer_.valid();
     dropEnded();
     trouble = findTrouble(now, !askedEarlier && !answer_.valid());
@@ -114,7 +125,7 @@ bool Watchdog::sweep() {
     endsProcess_ ? endProcess(*trouble) : abort(*trouble);
   }
   for (const auto& flight : flights_) {
-    if (flight->onHost() && Clock::now() > flight->deadline + kAbortGrace + 1s) {
+    if (flight->onHost() && RunClock::now() > flight->deadline + kAbortGrace + 1s) {
       endProcess(flight->describe(group_) + ": timed out, and NCCL has not returned even though " +
                  "the communicator was aborted.");
     }
@@ -140,7 +151,7 @@ void Watchdog::dropEnded() {
       }
     });
   }
-  if (answer_.wait_for(1s) == std::future_status::ready) {
+  if (awaitReady(answer_, RunClock::now() + 1s)) {
     const std::vector<bool> ended = answer_.get();
     for (size_t i = 0; i < ended.size(); ++i) {
       if (ended[i]) {
@@ -154,7 +165,7 @@ void Watchdog::dropEnded() {
   }
 }
 
-std::optional<std::string> Watchdog::findTrouble(Clock::time_point now, bool answered) {
+std::optional<std::string> Watchdog::findTrouble(RunClock::time_point now, bool answered) {
   std::unique_lock lock(mutex_);
   const auto communicators = communicators_;
   lock.unlock();
@@ -210,10 +221,10 @@ void Watchdog::endProcess(const std::string& reason) const {
 }
 
 bool Watchdog::drain(Timeout grace) {
-  const auto deadline = Clock::now() + grace;
+  const auto deadline = RunClock::now() + grace;
   bool empty = false;
-  pollUntil([&] { return (empty = sweep()) || health_->failed() || Clock::now() > deadline; }, 10ms,
-            health_.get());
+  pollUntil([&] { return (empty = sweep()) || health_->failed() || RunClock::now() > deadline; },
+            10ms, health_.get());
   return empty;
 }
 
@@ -248,8 +259,8 @@ void Watchdog::stop() {
     return;
   }
   thread.join();
-  const auto deadline = Clock::now() + 1s;
-  pollUntil([&] { return sweep() || Clock::now() > deadline; });
+  const auto deadline = RunClock::now() + 1s;
+  pollUntil([&] { return sweep() || RunClock::now() > deadline; });
   const std::lock_guard sweeping(sweepMutex_);
   if (!flights_.empty()) {
     new auto(std::exchange(flights_, {}));

@@ -50,7 +50,7 @@ class Watchdog {
   bool sweep();
   void dropEnded();
   // Unless the device has just `answered`, a flight may have ended unseen.
-  std::optional<std::string> findTrouble(Clock::time_point now, bool answered);
+  std::optional<std::string> findTrouble(RunClock::time_point now, bool answered);
   std::vector<int> deserters(const Flight& flight) const;
   [[noreturn]] void endProcess(const std::string& reason) const;
 
@@ -66,11 +66,12 @@ class Watchdog {
   std::mutex mutex_;  // only ever held for a moment
   std::condition_variable stopping_;
   bool stopped_ = false;
-  Flights arrivals_;
-  std::vector<std::shared_ptr<Communicator>> communicators_;
+  Flights arrivals_;  // the calls of one interval
+  std::vector<std::shared_ptr<Communicator>>
+      communicators_;  // the group's kept ones, and one a peer
 
   std::mutex sweepMutex_;
-  Flights flights_;                        // oldest first
+  Flights flights_;                        // one for each pending call, oldest first
   std::future<std::vector<bool>> answer_;  // for the first of them: whether each has ended
   std::thread thread_;
 };

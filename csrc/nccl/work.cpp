@@ -12,8 +12,8 @@ namespace pgx::nccl {
 bool awaitOnHost(Flight& flight, Health& health, Timeout patience) {
   const c10::DeviceGuard guard(flight.stream()->device());
   const CaptureExemption exemption;
-  const auto deadline = Clock::now() + std::min(patience, kForever);
-  pollUntil([&] { return flight.ended(health) || health.failed() || Clock::now() > deadline; },
+  const auto deadline = RunClock::now() + std::min(patience, kForever);
+  pollUntil([&] { return flight.ended(health) || health.failed() || RunClock::now() > deadline; },
             Timeout(1), &health);
   if (!flight.succeeded()) {
     health.check();
@@ -34,7 +34,16 @@ StreamWork::StreamWork(int rank, const Request& request, at::Tensor token, Lane:
       blocksHost_(blocksHost),
       sequence_(request.sequence),
       line_(request.line),
-      peer_(request.operations[0].signature.root) {}
+      peer_(request.operations[0].signature.root),
+      kind_(request.kind()),
+      outputs_(request.async ? watchOutputs(request, rank) : OutputWatch()) {}
+
+std::exception_ptr StreamWork::checkOutputs() {
+  OutputWatch released;
+  const std::lock_guard lock(mutex_);
+  std::swap(released, outputs_);
+  return exception_ = released.anyMoved() ? outputMoved("pgx_nccl", kind_) : exception_;
+}
 
 std::exception_ptr StreamWork::exception() const {
   if (launch_.flight->succeeded() || !health_->failed()) {
@@ -63,7 +72,11 @@ bool StreamWork::isCompleted() {
   }
   const c10::DeviceGuard guard(launch_.caller.device());
   const CaptureExemption exemption;
-  return launch_.flight->ended(*health_) || health_->failed();
+  const bool ended = launch_.flight->ended(*health_) || health_->failed();
+  if (ended) {
+    checkOutputs();
+  }
+  return ended;
 }
 
 void StreamWork::synchronize() {
@@ -82,6 +95,9 @@ void StreamWork::synchronize() {
     launch_.flight->release();  // see Note [Keeping tensors]
   }
   c10d::Work::synchronize();
+  if (const auto error = checkOutputs()) {
+    std::rethrow_exception(error);
+  }
 }
 
 bool StreamWork::wait(Timeout timeout) {
@@ -91,8 +107,7 @@ bool StreamWork::wait(Timeout timeout) {
       TORCH_CHECK_WITH(
           DistBackendError,
           awaitOnHost(*launch_.flight, *health_, timeout == kNoTimeout ? kForever : timeout),
-          "wait() timed out after ", timeout.count(),
-          " ms. The operation is still pending: wait for it again.");
+          stillPending(timeout));
     } catch (const Failure&) {
       // The watchdog writes the files for the failures that it finds itself.
       if (health_->reason() == kInterrupted) {
@@ -110,6 +125,7 @@ bool StreamWork::wait(Timeout timeout) {
 // waits for it and each of its callbacks make their streams wait.
 c10::intrusive_ptr<c10::ivalue::Future> StreamWork::getFuture() {
   fork_.check();
+  const std::exception_ptr moved = checkOutputs();
   const std::lock_guard lock(mutex_);
   if (!future_) {
     const c10::DeviceGuard device(launch_.caller.device());
@@ -117,6 +133,8 @@ c10::intrusive_ptr<c10::ivalue::Future> StreamWork::getFuture() {
     if (const auto error = exception()) {
       awaitAbort(*health_);
       future_->setError(error);
+    } else if (moved) {
+      future_->setError(moved);
     } else {
       const c10::OptionalStreamGuard guard(
           captureEnded() ? std::nullopt : std::optional(lane_->streamAfter(launch_)));

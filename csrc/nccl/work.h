@@ -3,6 +3,7 @@
 #include <torch/csrc/distributed/c10d/Work.hpp>
 
 #include "core/history.h"
+#include "core/pin.h"
 #include "nccl/lane.h"
 
 namespace pgx::nccl {
@@ -33,6 +34,8 @@ class StreamWork final : public c10d::Work {
 
  private:
   void throwIfFailed() const;
+  // Returns the error of a call whose output has moved.
+  std::exception_ptr checkOutputs();
   // Whether the graph that holds the operation is complete, so that its event means nothing.
   bool captureEnded() const;
 
@@ -46,7 +49,9 @@ class StreamWork final : public c10d::Work {
   const uint64_t sequence_;
   const uint64_t line_;
   const int peer_;
+  const Kind kind_;
   const ForkGuard fork_;
+  OutputWatch outputs_;  // until the caller first waits; guarded by mutex_, as is exception_
   c10::intrusive_ptr<c10::ivalue::Future> future_;  // made on demand; guarded by mutex_
 };
 

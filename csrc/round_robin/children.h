@@ -1,12 +1,10 @@
 #pragma once
 
-#include <deque>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
-#include "core/health.h"
-#include "core/history.h"
-#include "core/operation.h"
-#include "round_robin/footprint.h"
+#include "core/backend.h"
+#include "round_robin/gloo_link.h"
+#include "round_robin/pending_calls.h"
 
 namespace pgx::round_robin {
 
@@ -21,52 +19,57 @@ bool hasFailed(c10d::Backend& backend);
 
 // The backends that do the work, and the collectives that may still run on them. Handles share it
 // with the group, which they may outlive.
+//
+// A child of another package is driven through an adapter, so that all take checked requests.
 class Children {
  public:
-  // `lenders` are the groups that the backends belong to. Without them, they are owned.
-  Children(std::vector<BackendPtr> backends,
-           const std::vector<c10::intrusive_ptr<c10d::ProcessGroup>>& lenders,
-           std::shared_ptr<History> history);
+  struct Setup {
+    std::vector<BackendPtr> backends;
+    // The groups that the backends belong to. Without them, they are owned.
+    std::vector<c10::intrusive_ptr<c10d::ProcessGroup>> lenders;
+    std::string group;
+    Timeout timeout;
+    size_t maxUnexpectedBytes;             // of each Gloo child
+    int firstTag;                          // of those that this group may use on a Gloo child
+    std::shared_ptr<Leftovers> leftovers;  // which the lenders keep alive
+  };
 
-  size_t size() const { return size_; }
-  bool includeGloo() const { return std::ranges::count(gloo_, true) != 0; }
+  // Whether any of them looks at its tensors after a call has returned.
+  static bool runLater(const std::vector<BackendPtr>& backends);
+
+  Children(const Setup& setup, std::shared_ptr<History> history);
+
+  size_t size() const { return kinds_.size(); }
   // Then they take batches, a wait only orders a stream, and a future is complete from the start.
   bool areNccl() const { return nccl_; }
+  // Such a child is given only contiguous tensors that share no memory.
+  bool isForeign(size_t index) const { return kinds_[index] == Foreign; }
   bool failed() const { return health_.failed(); }
   // Raises if the group has failed, or if that child was destroyed.
-  BackendPtr get(size_t index) const;
-  std::vector<BackendPtr> owned() const;
+  c10::intrusive_ptr<Backend> get(size_t index) const;
+  void setTimeout(Timeout timeout);
   // Ends the group, unless the call is a message and that child can go on: after a collective's
-  // error the ranks may no longer take the same turns. Returns the error for the caller, which
-  // for Gloo's is a DistBackendError in its place.
+  // error the ranks may no longer take the same turns. Returns the error for the caller.
   std::exception_ptr onError(const std::exception_ptr& error, size_t index, const Label& label);
   void close(const std::string& reason, bool abort);
 
-  void track(WorkPtr work, Footprint footprint);
-  void forget(const c10d::Work* work);
-  // Those that a call must follow. Without a footprint, all.
-  std::vector<WorkPtr> unfinished(const Footprint* footprint);
-  bool anyUnfinished() const { return tracked_ != 0; }
-
   const std::shared_ptr<History> history;
+  PendingCalls pending;
 
  private:
-  struct Pending {
-    WorkPtr work;
-    Footprint footprint;
-  };
+  enum ChildKind { Ours, Gloo, Foreign };
 
-  void dropAbandoned();
+  static ChildKind kindOf(const BackendPtr& backend);
+  // Those that end with this group: the owned ones, and the adapters of the others.
+  std::vector<c10::intrusive_ptr<Backend>> owned() const;
 
-  const size_t size_;
   const bool nccl_;
-  std::vector<bool> gloo_;  // by child
+  // All by child.
+  std::vector<ChildKind> kinds_;
   std::vector<std::pair<std::string, const c10d::ProcessGroup*>> lenders_;
   Health health_;
-  mutable std::mutex mutex_;  // never held while a child is called or a tensor is freed
-  std::vector<BackendPtr> backends_;
-  std::deque<Pending> pending_;
-  std::atomic<size_t> tracked_{0};
+  mutable std::mutex mutex_;  // never held while a child is called
+  std::vector<c10::intrusive_ptr<Backend>> backends_;
 };
 
 }  // namespace pgx::round_robin

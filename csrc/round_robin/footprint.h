@@ -1,73 +1,90 @@
 #pragma once
 
-#include <ATen/core/Tensor.h>
-#include <c10/util/SmallVector.h>
+#include <bit>
+#include <map>
+
+#include "core/overlap.h"
 
 namespace pgx::round_robin {
 
 // The memory that a call reads and writes. A strided tensor counts with its gaps.
-class Footprint {
- public:
-  Footprint() = default;
-  template <typename Written, typename Read>
-  Footprint(const Written& written, const Read& read) {
-    add(written, true);
-    add(read, false);
-  }
-
-  void merge(const Footprint& other) { spans_.append(other.spans_); }
-
-  bool conflictsWith(const Footprint& other) const {
-    for (const Span& own : spans_) {
-      for (const Span& theirs : other.spans_) {
-        if ((own.written || theirs.written) && own.begin < theirs.end && theirs.begin < own.end) {
-          return true;
-        }
-      }
-    }
-    return false;
-  }
-
- private:
-  struct Span {
-    uintptr_t begin;
-    uintptr_t end;
+struct Footprint {
+  struct Span : Extent {
     bool written;
   };
 
-  void add(std::nullptr_t, bool) {}
-
-  template <typename Item>
-  void add(const std::vector<Item>& list, bool written) {
-    for (const Item& item : list) {
-      add(item, written);
-    }
-  }
-
-  void add(const at::Tensor& tensor, bool written) {
-    if (!tensor.defined() || tensor.numel() == 0) {
-      return;
-    }
-    // Without plain memory, such as a sparse one, a tensor conflicts only with itself.
-    auto begin = reinterpret_cast<uintptr_t>(tensor.unsafeGetTensorImpl());
-    size_t bytes = 1;
-    if (tensor.has_storage() && !tensor.is_nested()) {
-      int64_t last = 0;
-      for (int64_t dimension = 0; dimension < tensor.dim(); ++dimension) {
-        last += (tensor.sizes()[dimension] - 1) * tensor.strides()[dimension];
+  Footprint() = default;
+  explicit Footprint(const Request& request) {
+    for (const Operation& operation : request.operations) {
+      if (!isMessage(operation.signature.kind)) {
+        add(operation.output, true);
+        add(operation.input, false);
       }
-      begin = reinterpret_cast<uintptr_t>(tensor.storage().data()) +
-              tensor.storage_offset() * tensor.itemsize();
-      bytes = (last + 1) * tensor.itemsize();
-    }
-    if (!spans_.empty() && spans_.back().end == begin && spans_.back().written == written) {
-      spans_.back().end += bytes;
-    } else {
-      spans_.push_back({begin, begin + bytes, written});
     }
   }
 
-  c10::SmallVector<Span, 2> spans_;
+  c10::SmallVector<Span, 2> spans;  // at most one for each tensor
+
+ private:
+  void add(const Side& side, bool written) {
+    for (const at::Tensor& tensor : side.tensors) {
+      const Extent extent = Extent::of(tensor);
+      if (!spans.empty() && spans.back().end == extent.begin && spans.back().written == written) {
+        spans.back().end = extent.end;
+      } else if (extent.begin != extent.end) {
+        spans.push_back({extent, written});
+      }
+    }
+  }
+};
+
+// The footprints of many calls. Finding those that conflict with one does not look at the rest.
+class FootprintIndex {
+ public:
+  void insert(uint64_t call, const Footprint& footprint) {
+    for (const Footprint::Span& span : footprint.spans) {
+      uintptr_t& end = spans_[classOf(span)][{span.begin, call}];
+      end = std::max(end, span.end);
+    }
+  }
+
+  void erase(uint64_t call, const Footprint& footprint) {
+    for (const Footprint::Span& span : footprint.spans) {
+      if (const auto found = spans_.find(classOf(span)); found != spans_.end() &&
+                                                         found->second.erase({span.begin, call}) &&
+                                                         found->second.empty()) {
+        spans_.erase(found);
+      }
+    }
+  }
+
+  // Calls `visit` for each call that writes what `footprint` touches, or touches what it writes.
+  void findConflicts(const Footprint& footprint, c10::function_ref<void(uint64_t)> visit) const {
+    for (const Footprint::Span& span : footprint.spans) {
+      for (const auto& [kind, spans] : spans_) {
+        if (!span.written && !kind.first) {
+          continue;
+        }
+        const uintptr_t longest = std::min(span.begin, uintptr_t{1} << kind.second);
+        for (auto each = spans.lower_bound({span.begin - longest, 0});
+             each != spans.end() && each->first.first < span.end; ++each) {
+          if (each->second > span.begin) {
+            visit(each->first.second);
+          }
+        }
+      }
+    }
+  }
+
+ private:
+  // Whether they are written, and the bits of their length, which limits the search before a span.
+  using Class = std::pair<bool, int>;
+  static Class classOf(const Footprint::Span& span) {
+    return {span.written, std::bit_width(span.end - span.begin)};
+  }
+
+  // From a span's start and its call to its end. One for each span of each call.
+  std::map<Class, std::map<std::pair<uintptr_t, uint64_t>, uintptr_t>> spans_;
 };
 
 }  // namespace pgx::round_robin

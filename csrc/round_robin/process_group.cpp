@@ -1,5 +1,6 @@
 #include "round_robin/process_group.h"
 
+#include <ATen/DeviceAccelerator.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/Event.h>
 
@@ -11,42 +12,49 @@
 namespace pgx::round_robin {
 namespace {
 
+using Group = ProcessGroupRoundRobin;
+
 constexpr int64_t kStripeUnit = 64;  // elements, so that a stripe starts on a cache line
 
 }  // namespace
 
-ProcessGroupRoundRobin::ProcessGroupRoundRobin(Setup setup)
-    : c10d::Backend(setup.children.at(0)->getRank(), setup.children[0]->getSize()),
-      children_(std::make_shared<Children>(std::move(setup.children), setup.lenders,
-                                           std::make_shared<History>(rank_, size_))),
-      weights_(std::move(setup.weights)),
+// A borrowed child also gets the user's own calls, which must not go before a deferred one.
+Group::ProcessGroupRoundRobin(const Setup& setup)
+    : Backend(kName, setup.children.backends.at(0)->getRank(),
+              setup.children.backends[0]->getSize(), setup.children.timeout,
+              {.runsLater = Children::runLater(setup.children.backends),
+               .startsInOrder = !setup.children.lenders.empty(),
+               .forwards = true}),
+      children_(std::make_shared<Children>(setup.children, history())),
+      weights_(setup.weights),
       stripeFrom_(weights_.size() > 1 ? std::max<size_t>(setup.stripeFrom, 1) : SIZE_MAX),
-      oneAtATime_(setup.oneAtATime),
-      timeout_(setup.timeout) {}
+      oneAtATime_(setup.oneAtATime) {}
 
-void ProcessGroupRoundRobin::setTimeout(Timeout timeout) {
-  timeout_ = timeout;
-  for (const BackendPtr& child : children_->owned()) {
-    child->setTimeout(timeout);
-  }
+void Group::setTimeout(Timeout timeout) {
+  Backend::setTimeout(timeout);
+  children_->setTimeout(timeout);
 }
 
-void ProcessGroupRoundRobin::end(const std::string& reason, bool abort) {
+void Group::end(const std::string& reason, bool abort) {
   std::exception_ptr interrupt;
-  // Results that are still on their way to a strided tensor need this. Errors have their handles.
-  for (const WorkPtr& work :
-       abort || failed() ? std::vector<WorkPtr>() : children_->unfinished(nullptr)) {
+  if (!abort && !failed()) {
+    if (order_) {
+      order_->close();
+    }
+    // Results that are still on their way to a strided tensor need this. Errors have their handles.
     try {
-      work->wait();
+      children_->pending.awaitBefore(UINT64_MAX);
     } catch (const c10::Error&) {
-      break;
     } catch (const std::exception&) {
       interrupt = std::current_exception();
-      break;
     }
   }
   history()->close();
   children_->close(reason, abort);
+  if (order_) {
+    order_->close();
+    order_->pool->close(std::chrono::seconds(1));
+  }
   std::unique_lock lock(lastMutex_);
   const auto released = std::exchange(last_, std::nullopt);
   lock.unlock();
@@ -55,76 +63,65 @@ void ProcessGroupRoundRobin::end(const std::string& reason, bool abort) {
   }
 }
 
-WorkPtr ProcessGroupRoundRobin::collective(const Plan& plan, Call call) {
-  // Children know nothing of each other, and Gloo does not even order its own calls.
-  if (children_->anyUnfinished()) {
-    const Footprint footprint = plan.footprint();
-    for (const WorkPtr& earlier : children_->unfinished(&footprint)) {
-      earlier->wait();
+WorkPtr Group::start(const Request& request) {
+  WorkPtr work;
+  if (request.sequence == 0) {
+    // By tag alone, so that ranks match whatever else each has sent. NCCL has batches, and no tags.
+    work =
+        onChild(children_->areNccl() ? 0 : request.operations[0].tag % children_->size(), request);
+  } else {
+    // Children know nothing of each other.
+    const Footprint footprint =
+        request.async || children_->pending.any() ? Footprint(request) : Footprint();
+    if (children_->pending.any()) {
+      for (const WorkPtr& earlier : children_->pending.conflictingWith(footprint)) {
+        earlier->wait();
+      }
+    }
+    if (request.batch) {
+      work = onChild(0, request);  // it may concern only some ranks, and cannot take a turn
+    } else if (request.kind() == Kind::Barrier) {
+      work = onAll(request);
+    } else if (stripeFrom_ != SIZE_MAX && Stripes::bytesOf(request, size_) >= stripeFrom_) {
+      work = inStripes(Stripes(request, rank_, size_), request);
+    } else {
+      work = inTurn(request);
+    }
+    if (work && request.async) {
+      children_->pending.track(request.sequence, work, footprint);
     }
   }
-  if (children_->areNccl() && inBlock()) {
-    blockDevice_ = plan.device;
-    blockFootprint_.merge(plan.footprint());
-    return logged(plan.entry, [&](const Label& label) { return callChild(0, label, call); });
+  if (!work) {
+    history()->log.end(request.line, Logbook::State::Done);
+    return needsHandle(request) ? joinWorks(rank_, {}) : nullptr;
   }
-  const auto stripes = plan.bytes >= stripeFrom_ ? plan.cut() : std::nullopt;
-  WorkPtr work = logged(plan.entry, [&](const Label& label) {
-    return stripes ? inStripes(*stripes, plan, label) : inTurn(plan, label, call);
-  });
-  if (work) {
-    children_->track(work, plan.footprint());
-  }
-  if (stripes && !plan.async) {
+  history()->log.setWatched(request.line, false);
+  if (!request.async) {
     work->wait();
   }
-  return keep(std::move(work));
+  return work;
 }
 
-WorkPtr ProcessGroupRoundRobin::logged(Logbook::Entry entry,
-                                       c10::function_ref<WorkPtr(const Label&)> start) {
-  Logbook& log = history()->log;
-  const bool counts = !isMessage(entry.signature.kind);
-  entry.sequence = counts ? ++sequence_ : 0;
-  const uint64_t line = history()->begin(entry);
-  try {
-    WorkPtr work =
-        start({entry.signature.kind, entry.sequence, 1, entry.signature.root, entry.tag, line});
-    if (!work || (children_->areNccl() && inBlock())) {
-      log.end(line, Logbook::State::Done);
-    } else {
-      log.setWatched(line, false);
-    }
-    return work;
-  } catch (...) {
-    // Unless the group has failed, it was refused here alone, and the others count the next call.
-    sequence_ -= counts && !failed();
-    log.end(line, failed() ? Logbook::State::Failed : Logbook::State::Refused);
-    throw;
-  }
-}
-
-WorkPtr ProcessGroupRoundRobin::inTurn(const Plan& plan, const Label& label, Call call) {
+WorkPtr Group::inTurn(const Request& request) {
   const size_t index = turn_++ % children_->size();
-  WorkPtr work;
   try {
-    work = callInOrder(index, plan.device, label, call);
+    return onChild(index, request);
   } catch (...) {
     --turn_;
     throw;
   }
-  if (!work) {
-    return work;
-  }
-  auto ending = plan.results != nullptr && children_->includeGloo()
-                    ? std::make_unique<RoutedWork::Ending>(*plan.results)
-                    : nullptr;
-  return c10::make_intrusive<RoutedWork>(RoutedWork::Parts{{index, std::move(work)}}, children_,
-                                         label, plan.device.is_cpu(), std::move(ending));
 }
 
-WorkPtr ProcessGroupRoundRobin::inStripes(const Stripes& stripes, const Plan& plan,
-                                          const Label& label) {
+WorkPtr Group::onChild(size_t index, const Request& request) {
+  Request part = request;
+  const CopyBacks copies =
+      children_->isForeign(index) ? makePlain(part, rank_, size_) : CopyBacks();
+  part.async |= !copies.empty();
+  WorkPtr work = callInOrder(index, request.label(), std::move(part));
+  return work ? route({{index, std::move(work)}}, request, copies) : nullptr;
+}
+
+WorkPtr Group::inStripes(const Stripes& stripes, const Request& request) {
   const double total = std::accumulate(weights_.begin(), weights_.end(), 0.0);
   const int64_t length = stripes.length();
   RoutedWork::Parts parts;
@@ -137,9 +134,7 @@ WorkPtr ProcessGroupRoundRobin::inStripes(const Stripes& stripes, const Plan& pl
       continue;
     }
     try {
-      parts.emplace_back(index, callInOrder(index, plan.device, label, [&](c10d::Backend& child) {
-                           return plan.stripe(child, stripes, begin, end);
-                         }));
+      parts.emplace_back(index, callInOrder(index, request.label(), stripes.stripe(begin, end)));
     } catch (const std::exception& error) {
       if (!parts.empty() && !failed()) {
         this->end(
@@ -150,73 +145,52 @@ WorkPtr ProcessGroupRoundRobin::inStripes(const Stripes& stripes, const Plan& pl
     }
     begin = end;
   }
-  // Every stream must see the copy. Waiting for children other than NCCL would block the host.
-  const bool copies = stripes.copiesBackOnGpu();
-  auto ending = stripes.ending(copies && !children_->areNccl());
-  const auto work = c10::make_intrusive<RoutedWork>(std::move(parts), children_, label,
-                                                    plan.device.is_cpu(), std::move(ending));
-  if (copies && children_->areNccl()) {
-    work->finishOnStream(plan.device);
+  return route(std::move(parts), request, stripes.copyBacks());
+}
+
+WorkPtr Group::onAll(const Request& barrier) {
+  Request each = barrier;
+  each.async = true;
+  RoutedWork::Parts parts;
+  for (size_t index = 0; index < children_->size(); ++index) {
+    parts.emplace_back(index, callInOrder(index, barrier.label(), each));
+  }
+  auto ending = std::make_unique<RoutedWork::Ending>();
+  // Waiting for the earlier calls moves their results into place.
+  ending->finish = [children = children_.get(), sequence = barrier.sequence] {
+    children->pending.awaitBefore(sequence);
+  };
+  return c10::make_intrusive<RoutedWork>(std::move(parts), children_, barrier, std::move(ending));
+}
+
+WorkPtr Group::route(RoutedWork::Parts parts, const Request& request, const CopyBacks& copies) {
+  const c10::Device device = request.device();
+  auto ending = std::make_unique<RoutedWork::Ending>();
+  if (!copies.empty()) {
+    // Every stream must see the copies. Waiting for children other than NCCL would block the host.
+    ending->finish = [copies, device, awaits = !children_->areNccl()] {
+      for (const auto& [tensor, standIn] : copies) {
+        copyBack(tensor, standIn);
+      }
+      awaitCurrentStream(awaits ? device : c10::kCPU);
+    };
+  }
+  if (children_->isForeign(parts[0].first) && !request.snapshotted) {
+    request.forEachTensor([&](const at::Tensor& tensor) { ending->pins.push_back(pin(tensor)); });
+  }
+  const auto work =
+      c10::make_intrusive<RoutedWork>(std::move(parts), children_, request, std::move(ending));
+  if (!copies.empty() && !order_) {
+    work->finishOnStream(device);
   }
   return work;
 }
 
-WorkPtr ProcessGroupRoundRobin::barrier(const c10d::BarrierOptions& opts) {
-  const bool batched = children_->areNccl() && inBlock();
-  WorkPtr work = logged({}, [&](const Label& label) {
-    return batched ? callChild(0, label, [&](c10d::Backend& child) { return child.barrier(opts); })
-                   : onAll(opts, label);
-  });
-  if (batched) {
-    return work;
-  }
-  children_->track(work, {});
-  if (!opts.asyncOp) {
-    work->wait();
-  }
-  return keep(std::move(work));
-}
-
-WorkPtr ProcessGroupRoundRobin::onAll(const c10d::BarrierOptions& opts, const Label& label) {
-  auto ending = std::make_unique<RoutedWork::Ending>();
-  ending->finish = [earlier = children_->unfinished(nullptr)] {
-    for (const WorkPtr& work : earlier) {
-      work->wait();  // moves its results into place
-    }
-  };
-  const c10::Device device = opts.device.value_or(c10::kCPU);
-  c10d::BarrierOptions each = opts;
-  each.asyncOp = true;
-  RoutedWork::Parts parts;
-  for (size_t index = 0; index < children_->size(); ++index) {
-    parts.emplace_back(index, callInOrder(index, device, label, [&](c10d::Backend& child) {
-                         return child.barrier(each);
-                       }));
-  }
-  return c10::make_intrusive<RoutedWork>(std::move(parts), children_, label,
-                                         device.is_cpu() && !children_->areNccl(),
-                                         std::move(ending));
-}
-
-// By tag alone, so that ranks match whatever else each has sent. NCCL has batches, and no tags.
-WorkPtr ProcessGroupRoundRobin::message(Logbook::Entry entry, int peer, int tag, Call call) {
-  const size_t index = children_->areNccl() ? 0 : std::max(tag, 0) % children_->size();
-  entry.signature.root = peer;
-  entry.tag = tag;
-  return logged(entry, [&](const Label& label) -> WorkPtr {
-    WorkPtr work = callChild(index, label, call);
-    if (!work || (children_->areNccl() && inBlock())) {
-      return work;
-    }
-    return keep(c10::make_intrusive<RoutedWork>(RoutedWork::Parts{{index, std::move(work)}},
-                                                children_, label, false));
-  });
-}
-
-WorkPtr ProcessGroupRoundRobin::callChild(size_t index, const Label& label, Call call) {
-  const BackendPtr child = children_->get(index);
+WorkPtr Group::callChild(size_t index, const Label& label, Request part) {
+  const c10::intrusive_ptr<Backend> child = children_->get(index);
+  part.parentSequence = label.sequence;
   try {
-    return call(*child);
+    return child->forward(std::move(part));
   } catch (const c10::DistError&) {
     std::rethrow_exception(children_->onError(std::current_exception(), index, label));
   } catch (...) {
@@ -228,18 +202,24 @@ WorkPtr ProcessGroupRoundRobin::callChild(size_t index, const Label& label, Call
 }
 
 // NCCL's kernels of two communicators can deadlock unless every GPU runs them in one order.
-WorkPtr ProcessGroupRoundRobin::callInOrder(size_t index, c10::Device device, const Label& label,
-                                            Call call) {
-  if (!oneAtATime_ || device.is_cpu()) [[likely]] {
-    return callChild(index, label, call);
+WorkPtr Group::callInOrder(size_t index, const Label& label, Request part) {
+  if (!oneAtATime_ || label.sequence == 0) [[likely]] {
+    return callChild(index, label, std::move(part));
+  }
+  std::unique_lock lock(lastMutex_);
+  const std::optional<Last> last = last_;
+  lock.unlock();
+  // A barrier need not name its device.
+  const c10::Device device = !part.device().is_cpu() || label.kind != Kind::Barrier ? part.device()
+                             : last ? last->stream.device()
+                                    : c10::Device(at::getAccelerator().value_or(c10::kCPU));
+  if (device.is_cpu()) {
+    return callChild(index, label, std::move(part));
   }
   const c10::impl::VirtualGuardImpl api(device.type());
   const c10::DeviceGuard guard(device.has_index() ? device : api.getDevice());
   const c10::Stream stream = api.getStream(guard.current_device());
   const bool captured = isCapturing(stream);
-  std::unique_lock lock(lastMutex_);
-  const std::optional<Last> last = last_;
-  lock.unlock();
   // A graph cannot depend on work outside it, nor that work on the graph's.
   if (last && last->captured == captured && (!captured || isCapturing(last->stream))) {
     if (last->work) {
@@ -250,49 +230,10 @@ WorkPtr ProcessGroupRoundRobin::callInOrder(size_t index, c10::Device device, co
       reached.block(stream);
     }
   }
-  WorkPtr work = callChild(index, label, call);
+  WorkPtr work = callChild(index, label, std::move(part));
   lock.lock();
   last_ = Last{work, stream, captured};
   lock.unlock();
-  return work;
-}
-
-WorkPtr ProcessGroupRoundRobin::keep(WorkPtr work) {
-  if (work && inBlock()) {
-    block_.push_back(work);
-  }
-  return work;
-}
-
-// A batch may hold messages, and so concern only some ranks. It cannot take a turn.
-void ProcessGroupRoundRobin::startCoalescing() {
-  std::thread::id owner;
-  TORCH_CHECK(coalescer_.compare_exchange_strong(owner, std::this_thread::get_id()) || inBlock(),
-              kName, ": another thread has a coalescing block open on this group.");
-  block_.clear();
-  blockDevice_.reset();
-  blockFootprint_ = {};
-  if (children_->areNccl()) {
-    children_->get(0)->startCoalescing();
-  }
-}
-
-WorkPtr ProcessGroupRoundRobin::endCoalescing() {
-  TORCH_CHECK(inBlock(), kName, ": this thread has no coalescing block open on this group.");
-  std::vector<WorkPtr> works = std::exchange(block_, {});
-  const c10::Device device = blockDevice_.value_or(c10::kCPU);
-  coalescer_ = std::thread::id();
-  if (!children_->areNccl()) {
-    return joinWorks(rank_, std::move(works));
-  }
-  const Label label{.operations = 0};
-  WorkPtr work =
-      callInOrder(0, device, label, [](c10d::Backend& child) { return child.endCoalescing(); });
-  if (work) {
-    work = c10::make_intrusive<RoutedWork>(RoutedWork::Parts{{0, std::move(work)}}, children_,
-                                           label, false);
-    children_->track(work, std::exchange(blockFootprint_, {}));
-  }
   return work;
 }
 

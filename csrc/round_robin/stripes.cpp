@@ -1,107 +1,107 @@
 #include "round_robin/stripes.h"
 
-#include <ATen/MemoryOverlap.h>
 #include <c10/core/InferenceMode.h>
 
 namespace pgx::round_robin {
 namespace {
 
-// Any other goes to one child, whose own checks name what is wrong with it.
-bool isPlain(const at::Tensor& tensor, bool written) {
-  return tensor.layout() == at::kStrided && !tensor.is_nested() && !tensor.is_quantized() &&
-         tensor.storage().nbytes() > 0 &&
-         !(written && at::has_internal_overlap(tensor) == at::MemOverlap::Yes);
+// Whether the input shares memory with an output, other than by being this rank's own part of it or
+// the reverse. All children allow that, and it stays within one stripe.
+bool isClobbered(const Operation& operation, size_t index, int rank, int size) {
+  const auto ownPart = [&](const Side& side, size_t place) -> std::optional<uintptr_t> {
+    const at::Tensor& tensor = side.tensors[place];
+    if (!side.counts.empty() || (side.tensors.size() > 1 && std::cmp_not_equal(place, rank))) {
+      return std::nullopt;
+    }
+    return Extent::of(tensor).begin + (side.flat ? tensor.nbytes() / size * rank : 0);
+  };
+  const Extent input = Extent::of(operation.input.tensors[index]);
+  const bool exchanges = operation.signature.kind == Kind::AllToAll;
+  for (size_t place = 0; place < operation.output.tensors.size(); ++place) {
+    const Extent output = Extent::of(operation.output.tensors[place]);
+    const auto own = ownPart(operation.input, index);
+    if (input.begin < output.end && output.begin < input.end &&
+        (exchanges || !own || own != ownPart(operation.output, place))) {
+      return true;
+    }
+  }
+  return false;
 }
 
 }  // namespace
 
-std::optional<Stripes> Stripes::of(const Tensors& tensors, bool written) {
-  if (tensors.size() != 1 || !isPlain(tensors[0], written)) {
-    return std::nullopt;
-  }
-  Stripes stripes;
-  stripes.one_ = stripes.flatten(tensors[0], written);
-  stripes.results_ = tensors;
-  return stripes;
-}
-
-std::optional<Stripes> Stripes::gathering(const Tensors& many, const at::Tensor& one, int rank,
-                                          int size) {
-  return cut(one, many, rank, size, true);
-}
-
-std::optional<Stripes> Stripes::scattering(const at::Tensor& one, const Tensors& many, int rank,
-                                           int size) {
-  return cut(one, many, rank, size, false);
-}
-
-std::optional<Stripes> Stripes::cut(const at::Tensor& one, const Tensors& many, int rank, int size,
-                                    bool gathers) {
-  const auto fits = [&](const at::Tensor& each) {
-    return isPlain(each, gathers) && each.numel() * std::ssize(many) == one.numel() * size;
+CopyBacks makePlain(Request& request, int rank, int size) {
+  CopyBacks copyBacks;
+  const auto replace = [&](Operation& operation, at::Tensor& output) {
+    const at::Tensor given = std::exchange(output, standInFor(output, operation.readsOutput(rank)));
+    if (operation.writesOutput(rank)) {
+      copyBacks.emplace_back(given.is_sparse() ? given : snapshot(given), output);
+    }
   };
-  if (!isPlain(one, !gathers) || (many.size() != 1 && std::ssize(many) != size) ||
-      !std::ranges::all_of(many, fits)) {
-    return std::nullopt;
+  for (const auto [index, place] : std::exchange(request.overlapped, {})) {
+    replace(request.operations[index], request.operations[index].output.tensors[place]);
   }
-  Stripes stripes;
-  for (const at::Tensor& each : many) {
-    std::ranges::move(stripes.flatten(each, gathers).split(one.numel()),
-                      std::back_inserter(stripes.many_));
-  }
-  // Stripes run at once, so one may not write what another reads. An exact overlap is within one,
-  // and all children allow it for the rank's own part.
-  const bool crosses = std::ranges::any_of(stripes.many_, [&](const at::Tensor& part) {
-    return Footprint(part, nullptr).conflictsWith(Footprint(one, nullptr)) &&
-           (&part != &stripes.many_[rank] || part.const_data_ptr() != one.const_data_ptr());
-  });
-  stripes.one_ = stripes.flatten(one, !gathers, crosses);
-  return stripes;
-}
-
-at::Tensor Stripes::flatten(const at::Tensor& tensor, bool written, bool separate) {
-  const c10::InferenceMode mode(tensor.is_inference());
-  const at::Tensor alias = tensor.variable_data();
-  const bool copies = separate || !alias.is_contiguous();
-  const at::Tensor plain = copies ? alias.clone(at::MemoryFormat::Contiguous) : alias;
-  if (written) {
-    results_.push_back(tensor);
-  }
-  if (written && copies) {
-    writeBacks_.emplace_back(alias, plain);
-  }
-  return plain.view(-1);
-}
-
-std::vector<Tensors> Stripes::many(int64_t begin, int64_t end) const {
-  std::vector<Tensors> lists(1);
-  for (const at::Tensor& part : many_) {
-    lists[0].push_back(part.slice(0, begin, end));
-  }
-  return lists;
-}
-
-bool Stripes::copiesBackOnGpu() const {
-  const c10::Device device = one_.storage().device();  // a fake tensor's is meta
-  return !writeBacks_.empty() && !device.is_cpu() && !device.is_meta();
-}
-
-std::unique_ptr<RoutedWork::Ending> Stripes::ending(bool awaits) const {
-  auto ending = std::make_unique<RoutedWork::Ending>();
-  ending->results = results_;
-  if (!writeBacks_.empty()) {
-    ending->finish = [writeBacks = writeBacks_, awaits, device = one_.device()] {
-      for (const auto& [to, from] : writeBacks) {
-        const c10::InferenceMode mode(to.is_inference());
-        to.copy_(from);
+  const auto isPlain = [](const at::Tensor& tensor) {
+    return tensor.is_sparse() || (tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg());
+  };
+  for (Operation& operation : request.operations) {
+    for (at::Tensor& output : operation.output.tensors) {
+      if (!isPlain(output)) {
+        replace(operation, output);
       }
-      if (awaits) {
-        const c10::DeviceGuard guard(device);
-        c10::impl::VirtualGuardImpl(device.type()).getStream(device).synchronize();
+    }
+    for (size_t index = 0; index < operation.input.tensors.size(); ++index) {
+      if (at::Tensor& input = operation.input.tensors[index];
+          !isPlain(input) || isClobbered(operation, index, rank, size)) {
+        input = standInFor(input, true);
       }
-    };
+    }
   }
-  return ending;
+  return copyBacks;
+}
+
+size_t Stripes::bytesOf(const Request& request, int size) {
+  const Operation& operation = request.operations[0];
+  if (request.operations.size() != 1 || request.batch) {
+    return 0;
+  }
+  if (inPlace(request.kind())) {
+    return operation.output.tensors[0].nbytes();
+  }
+  const bool gathers = request.kind() == Kind::AllGather;
+  if (!gathers && request.kind() != Kind::ReduceScatter) {
+    return 0;
+  }
+  const at::Tensor& one = (gathers ? operation.input : operation.output).tensors[0];
+  const Side& many = gathers ? operation.output : operation.input;
+  const auto fits = [&](const at::Tensor& part) { return part.numel() == one.numel(); };
+  return many.flat || std::ranges::all_of(many.tensors, fits) ? one.nbytes() * size : 0;
+}
+
+Stripes::Stripes(Request request, int rank, int size)
+    : flat_(std::move(request)), copyBacks_(makePlain(flat_, rank, size)) {
+  flat_.async = true;
+  for (Side* side : {&flat_.operations[0].input, &flat_.operations[0].output}) {
+    for (at::Tensor& tensor : side->tensors) {
+      const c10::InferenceMode mode(tensor.is_inference());
+      tensor = tensor.variable_data().view(-1);
+    }
+    if (std::exchange(side->flat, false)) {
+      const Tensors parts = side->tensors[0].chunk(size);
+      side->tensors.assign(parts.begin(), parts.end());
+    }
+  }
+  length_ = flat_.operations[0].output.tensors[0].numel();
+}
+
+Request Stripes::stripe(int64_t begin, int64_t end) const {
+  Request request = flat_;
+  for (Side* side : {&request.operations[0].input, &request.operations[0].output}) {
+    for (at::Tensor& tensor : side->tensors) {
+      tensor = tensor.slice(0, begin, end);
+    }
+  }
+  return request;
 }
 
 }  // namespace pgx::round_robin

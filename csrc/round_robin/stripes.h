@@ -4,34 +4,31 @@
 
 namespace pgx::round_robin {
 
+// Results that reach their tensors through copies, in order: to, from. At most one for each output.
+using CopyBacks = std::vector<std::pair<at::Tensor, at::Tensor>>;
+
+// Gives the request contiguous tensors, of which no output shares memory with any other, except as
+// the rank's own part of the other side. It reads them, so the request must be next in line.
+CopyBacks makePlain(Request& request, int rank, int size);
+
 // The tensors of a collective as flat parts of equal length, which can all be cut at the same
 // places. Whether a call can be cut depends only on its sizes, which all ranks share.
 class Stripes {
  public:
-  // For a collective that works in place.
-  static std::optional<Stripes> of(const Tensors& tensors, bool written);
-  // `many` is one tensor for each rank, or one that holds them all.
-  static std::optional<Stripes> gathering(const Tensors& many, const at::Tensor& one, int rank,
-                                          int size);
-  static std::optional<Stripes> scattering(const at::Tensor& one, const Tensors& many, int rank,
-                                           int size);
+  // The size of the whole tensor, or zero if the request cannot be cut.
+  static size_t bytesOf(const Request& request, int size);
 
-  int64_t length() const { return one_.numel(); }
-  Tensors one(int64_t begin, int64_t end) const { return {one_.slice(0, begin, end)}; }
-  std::vector<Tensors> many(int64_t begin, int64_t end) const;
-  bool copiesBackOnGpu() const;
-  // It moves results to tensors that are not contiguous. With `awaits`, the host waits for that.
-  std::unique_ptr<RoutedWork::Ending> ending(bool awaits) const;
+  Stripes(Request request, int rank, int size);
+
+  int64_t length() const { return length_; }
+  // An asynchronous request for those elements of each part.
+  Request stripe(int64_t begin, int64_t end) const;
+  const CopyBacks& copyBacks() const { return copyBacks_; }
 
  private:
-  static std::optional<Stripes> cut(const at::Tensor& one, const Tensors& many, int rank, int size,
-                                    bool gathers);
-  at::Tensor flatten(const at::Tensor& tensor, bool written, bool separate = false);
-
-  at::Tensor one_;
-  Tensors many_;
-  Tensors results_;
-  std::vector<std::pair<at::Tensor, at::Tensor>> writeBacks_;  // to, from
+  Request flat_;
+  CopyBacks copyBacks_;
+  int64_t length_;
 };
 
 }  // namespace pgx::round_robin

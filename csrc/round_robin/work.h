@@ -12,13 +12,13 @@ class RoutedWork final : public c10d::Work {
 
   // What a call that was cut up or copied needs at its end.
   struct Ending {
-    Tensors results;
     std::function<void()> finish;
     std::optional<StreamMark> finished;  // see `finishOnStream`
+    std::vector<Pin> pins;               // for a child that takes none itself; one for each tensor
   };
 
-  RoutedWork(Parts parts, std::shared_ptr<Children> children, const Label& label, bool onCpu,
-             std::unique_ptr<Ending> ending = nullptr);
+  RoutedWork(Parts parts, std::shared_ptr<Children> children, const Request& request,
+             std::unique_ptr<Ending> ending);
 
   // Queues the ending on the caller's stream, which owns its memory. Later waits follow that.
   void finishOnStream(c10::Device device);
@@ -28,16 +28,16 @@ class RoutedWork final : public c10d::Work {
   void synchronize() override;
   void blockCurrentStream() override;
   c10::intrusive_ptr<c10::ivalue::Future> getFuture() override;
-  Tensors result() override;
+  Tensors result() override { return results_; }
 
   bool isSuccess() const override { return !inner_->exception(); }
-  std::exception_ptr exception() const override { return inner_->exception(); }
+  std::exception_ptr exception() const override;
   int sourceRank() const override { return inner_->sourceRank(); }
   void abort() override { inner_->abort(); }
   uint64_t getSequencenumber() const override { return inner_->getSequencenumber(); }
 
  private:
-  size_t failedChild(bool inCallback) const;
+  size_t failedChild() const;
   std::exception_ptr onError(const std::exception_ptr& error, size_t child);
   void runEnding();
   void followEnding() const;
@@ -49,9 +49,11 @@ class RoutedWork final : public c10d::Work {
   const std::shared_ptr<Children> children_;
   const Label label_;
   const bool onCpu_;
+  const Tensors results_;  // none if an OrderedWork has them
   const std::unique_ptr<Ending> ending_;
   std::atomic<bool> waited_{false};
-  std::once_flag finished_;
+  std::atomic<bool> finished_;
+  std::mutex finishing_;
 };
 
 }  // namespace pgx::round_robin

@@ -93,8 +93,8 @@ class HostCollectives final : public Collectives {
   bool sameSize_ = false;
   Call call_{};
   std::optional<Collective> announced_;
-  std::vector<double> factors_;
-  std::vector<std::byte*> sources_;
+  std::vector<double> factors_;      // by rank
+  std::vector<std::byte*> sources_;  // by rank
 };
 
 }  // namespace pgx::shm

@@ -46,6 +46,7 @@ class Mailbox final : public Link {
     size_t done = 0;
   };
 
+  // Each queue has at most one entry for each pending send or receive.
   struct Peer {
     std::deque<Notice> notices;  // waiting for room in the ring
     std::unordered_map<uint32_t, Message*> offered;
@@ -63,7 +64,7 @@ class Mailbox final : public Link {
   bool write(int peer, Packet::Type type, const Envelope& envelope, Bytes data);
 
   const std::shared_ptr<Segment> segment_;
-  std::vector<Peer> peers_;
+  std::vector<Peer> peers_;  // by rank
 };
 
 }  // namespace pgx::shm

@@ -55,7 +55,9 @@ BAD_CALLS = {
     "`tensor` has no memory": lambda: dist.all_reduce(freed()),
     "`tensor_list` has [345] tensors": lambda: dist.all_gather([*each(4), ones(4)], ones(4)),
     "4 elements in `tensor` and 5 in `tensor_list`": lambda: dist.all_gather(each(5), ones(4)),
-    "share memory": lambda: dist.all_gather([ones(4)] * n(), ones(4)),
+    r"`tensor_list\[0\]` is written to": lambda: dist.all_gather(
+        [ones(1).expand(4)] * n(), ones(4)
+    ),
     "`output_tensor` has 7 elements": lambda: dist.all_gather_single(ones(7), ones(4)),
     "4 elements in `input_tensor` and 3 in `output_tensor`": lambda: dist.all_gather_single(
         ones(3 * n()), ones(4)

@@ -1,6 +1,7 @@
 """Subgroups, other backends alongside, and the life of a group."""
 
 import os
+from functools import partial
 
 import pytest
 import torch
@@ -59,6 +60,16 @@ def test_members_alone_can_make_a_group(device, job, rank):
     if rank in (1, 2):
         group = dist.new_group([1, 2], pg_options=job.options, use_local_synchronization=True)
         check_everything(group, device)
+
+
+@on_nccl_too
+def test_members_alone_can_make_a_group_when_they_have_different_numbers(device, job, rank):
+    """torch then gives the group a different name on each."""
+    jobs.init(job)
+    make = partial(dist.new_group, pg_options=job.options, use_local_synchronization=True)
+    make([0, 2])
+    for group in [make([0, 1, 2]) for _ in range(2)] if rank < 3 else []:
+        Case(group, device).start("all_gather").verify()
 
 
 @on_nccl_too

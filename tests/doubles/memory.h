@@ -55,7 +55,7 @@ class Memory final : public c10::Allocator {
       void* data = source.allocate ? source.allocate(key.bytes, index, nullptr)
                                    : std::aligned_alloc(512, key.bytes);
       std::memset(data, 0xA5, std::min<size_t>(key.bytes, 1 << 20));
-      block = new Block{data, key};
+      block = blocks_[data] = new Block{data, key};
       segments_[key.pool][data] = key.bytes;
     }
     block->uses.clear();
@@ -68,9 +68,10 @@ class Memory final : public c10::Allocator {
   }
 
   void recordStream(const c10::DataPtr& pointer, Stream& stream) {
-    if (auto* block = pointer.cast_context<Block>(&release);
+    // As torch's allocators do, it knows its memory by the deleter, and the block by its address.
+    const std::lock_guard lock(mutex_);
+    if (Block* block = pointer.get_deleter() == &release ? blocks_.at(pointer.get()) : nullptr;
         block && block->key.stream != &stream) {
-      const std::lock_guard lock(mutex_);
       block->users.insert(&stream);
     }
   }
@@ -145,6 +146,7 @@ class Memory final : public c10::Allocator {
   std::atomic<size_t> allocatedBytes_ = 0;
   std::mutex mutex_;
   std::map<Key, std::vector<Block*>> spare_;
+  std::map<void*, Block*> blocks_;
   std::map<int, std::map<void*, size_t>> segments_;
 };
 

@@ -1,11 +1,15 @@
 """Where a round-robin group's calls go, and in what order."""
 
 import copy
+import gc
+import itertools
+import random
 import time
 
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.nn.functional as differentiable
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -16,6 +20,7 @@ from tests import jobs
 from tests.conformance.operations import OPERATIONS, Case
 from tests.conformance.test_frameworks import assert_same_weights, batches, mlp, train
 from tests.conformance.test_higher_level import check_functional_calls, functional_calls
+from tests.conformance.values import DTYPES, LAYOUTS, reductions_of
 from tests.nccl.helpers import needs_doubles, stall
 from tests.round_robin.helpers import CPU, POLICIES, owning
 from torch_pgx._round_robin.options import Child
@@ -28,6 +33,12 @@ def counts(groups):
     return [each._get_backend(CPU)._get_sequence_number_for_group() for each in groups]
 
 
+def over_gloo(lent):
+    if lent:
+        return torch_pgx.round_robin([dist.new_group() for _ in range(2)])
+    return owning(["gloo"] * 2)
+
+
 def over_pgx_mpi(number, **keywords):
     children = [dist.new_group(backend="pgx_mpi") for _ in range(number)]
     return torch_pgx.round_robin(children, **keywords), children
@@ -35,18 +46,16 @@ def over_pgx_mpi(number, **keywords):
 
 @pytest.mark.parametrize("keywords", POLICIES, ids=["turns", "stripes"])
 @pytest.mark.parametrize("backends", [["gloo", "gloo"], ["gloo", "pgx_mpi"]], ids="+".join)
-def test_all_that_gloo_can_do_is_right(backends, keywords):
+def test_every_operation_is_right_over_borrowed_children(backends, keywords):
     group = torch_pgx.round_robin([dist.new_group(backend=each) for each in backends], **keywords)
-    names = [name for name in OPERATIONS if "uneven" not in name and name != "gather_single"]
-    names += ["all_to_all_single_uneven"]
-    names.remove("reduce")  # Gloo changes the other ranks' tensors too
-    if torch.__version__ < "2.13":
-        names.remove("all_to_all")
-    dist.reduce(total := torch.arange(670) * dist.get_rank(), 1, group=group)
-    assert dist.get_rank() != 1 or torch.equal(total, torch.arange(670) * 3)
-    for name in names:
-        for async_op in (False, True, True):
-            Case(group, CPU, (670,), root=1, async_op=async_op).start(name).verify()
+    shared = random.Random(0)
+    for name, layout in itertools.product(OPERATIONS, LAYOUTS):
+        dtype = shared.choice(DTYPES)
+        drawn = {"reduction": shared.choice(reductions_of(dtype)), "root": shared.randrange(3)}
+        case = Case(group, CPU, (67, 10), dtype, layout, async_op=shared.random() < 0.6, **drawn)
+        case.start(name).verify()
+    dist.all_reduce(sparse := torch.eye(3).to_sparse(), group=group)
+    assert torch.equal(sparse.to_dense(), 3 * torch.eye(3))
     check_functional_calls(functional_calls, group, CPU)
 
 
@@ -60,6 +69,80 @@ def test_ddp_and_fsdp2_train_over_gloo(rank, keywords):
     assert_same_weights(train(parallel, data, rank, 2), reference)
     fully_shard(model, mesh=DeviceMesh.from_group(group, "cpu"))
     assert_same_weights(train(model, data, rank, 2), reference)
+
+
+@pytest.mark.parametrize("lent", [False, True])
+def test_differentiable_collectives_take_strided_and_expanded_gradients(rank, lent):
+    group = over_gloo(lent)
+    weights = [torch.arange(60.0).view(3, 5, 4) * (each + 1) for each in range(3)]
+    x, y = (torch.ones(4, 5, requires_grad=True) for _ in range(2))
+    parts = differentiable.all_gather(x, group)
+    (torch.stack([part.T for part in parts]) * weights[rank]).sum().backward()
+    assert torch.equal(x.grad, sum(weights)[rank].T)
+    sum(part.sum() for part in differentiable.gather(y, 1, group)).backward()
+    assert torch.equal(y.grad, torch.ones(4, 5))
+
+
+@pytest.mark.parametrize("op", ["MIN", "MAX"])
+def test_a_nan_of_any_rank_survives_a_comparison_in_gloo(rank, op):
+    tensor = torch.ones(4)
+    tensor[rank] = torch.nan
+    dist.all_reduce(tensor, getattr(dist.ReduceOp, op), owning(["gloo"]))
+    assert tensor.isnan().tolist() == [True, True, True, False]
+
+
+def test_a_borrowed_gloo_keeps_the_order_of_the_users_own_calls(rank):
+    child = dist.new_group()
+    group, futures = torch_pgx.round_robin([child]), []
+
+    def again(future):
+        time.sleep(0.002 * rank)
+        dist.all_reduce(future.value()[0], group=group)
+        return future.value()[0]
+
+    for count in range(1, 30):
+        work = dist.all_reduce(torch.ones(count), group=group, async_op=True)
+        futures.append(work.get_future().then(again))
+        later = dist.all_reduce(own := torch.ones(50), group=group, async_op=True)
+        dist.all_reduce(direct := torch.ones(100), group=child)
+        later.wait()
+        assert torch.cat([own, direct]).unique().tolist() == [3]
+    assert torch.cat([future.wait() for future in futures]).unique().tolist() == [9]
+
+
+def test_a_borrowed_gloo_survives_a_message_to_a_group_that_is_gone(rank):
+    group = torch_pgx.round_robin([child := dist.new_group()])
+    if rank == 1:
+        dist.destroy_process_group(group)
+        del group
+        gc.collect()
+    dist.barrier()
+    if rank == 0:
+        dist.send(torch.ones(1), 1, group)
+    Case(child, CPU).start("all_reduce").verify()
+
+
+def wrapped(job, device):
+    """A group whose backend is a class of torch's own, which passes each call on to ours."""
+    inner, group = jobs.new_group(job), dist.new_group(backend="pgx_fake")
+    helper = dist.new_group(backend="gloo")._get_backend(CPU)
+    wrapper = torch._C._distributed_c10d._ProcessGroupWrapper(jobs.backend_of(inner), helper)
+    group._register_backend(device, dist.ProcessGroup.BackendType.UCC, wrapper)
+    group._set_group_name(group.group_name or inner.group_name)
+    return group
+
+
+@pytest.mark.ranks(*jobs.shm(2))
+@pytest.mark.parametrize("keywords", POLICIES, ids=["turns", "stripes"])
+def test_a_backend_of_another_package_gets_plain_tensors(job, device, keywords):
+    group = torch_pgx.round_robin([wrapped(job, device) for _ in range(2)], **keywords)
+    names = [name for name in OPERATIONS if "uneven" not in name] + ["all_to_all_single_uneven"]
+    for name, layout in itertools.product(names, ("contiguous", "transposed")):
+        Case(group, device, (6, 70), layout=layout, async_op=True).start(name).verify()
+    with torch.profiler.profile(record_shapes=True) as profiler:
+        dist.all_reduce(torch.ones(2, 4)[:, ::2], group=group)
+    (call,) = [each for each in profiler.events() if each.name == "record_param_comms"]
+    assert call.structured_input_strides[0] == [[2, 1]]
 
 
 def test_children_take_turns_and_a_refused_call_takes_none(rank):

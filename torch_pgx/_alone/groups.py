@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 import torch_pgx
+from torch_pgx._lifecycle import is_named_locally
 from torch_pgx._patch import replace, spread, wrap
 from torch_pgx._watch import origin
 
@@ -27,6 +28,9 @@ class Made(NamedTuple):
     on_nccl: bool  # its tensors, as far as can be told
     title: str  # for people
     origin: origin.Origin
+    local_name: str = (
+        ""  # torch's, if the backend needs the members to agree on it and they may not
+    )
 
 
 class Groups:
@@ -38,6 +42,7 @@ class Groups:
         self._inits = 0  # torch's names repeat after each
         self._splits: Counter[str] = Counter()
         self._split_name: str | None = None
+        self._local: Counter[tuple[int, ...]] = Counter()  # groups that their members made alone
         self._names: dict[str, Made] = {}
 
         wrap(c10d, "init_process_group", self._init)
@@ -96,13 +101,22 @@ class Groups:
         keywords.update(backend_options=None, device_id=None)
         group, store = original(size, rank, members, "pgx_fake", store, name, **keywords)
         what = keywords.get("group_desc") or f"group {name[:8]}"
+        key, local_name = self._split_name or f"{self._inits}/{name}", ""
+        if self._split_name is None and is_named_locally(name):
+            self._local[self._inits, *members] += 1
+            key = f"{self._inits}/{members}/{self._local[self._inits, *members]}"
+            by_members = all(
+                each.rpartition(":")[2].startswith("pgx") for each in backend.split(",")
+            )
+            local_name = "" if by_members else name
         made = Made(
-            self._split_name or f"{self._inits}/{name}",
+            key,
             tuple(members or range(size)),
             str(backend),
             backend in _NCCL or (self._on_gpu and (backend in _MIXED or "nccl" in backend)),
             "world" if what == "default_pg" else what,
             origin.here(),
+            local_name,
         )
         if isinstance(group, dist.ProcessGroup):
             c10d._world.pg_map[group] = backend, store  # so that get_backend gives the script's

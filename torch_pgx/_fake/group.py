@@ -3,6 +3,8 @@
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
+import torch.distributed as dist
+
 from torch_pgx import _extension
 from torch_pgx._lifecycle import Managed, Membership
 
@@ -19,6 +21,7 @@ class ProcessGroupFake(Managed, Group):
     """The pgx_fake backend. torch.distributed makes it from the name."""
 
     _EXIT_GRACE = timedelta(0)
+    _type = dist.ProcessGroup.BackendType.CUSTOM  # as for torch's own fake group
 
     def __init__(self, membership: Membership) -> None:
         if not 0 <= membership.rank < membership.size:

@@ -33,7 +33,7 @@ def folder_of(run: str) -> str:
 
 def keep(backend: Any, membership: Membership, run: str | None, *, alone: bool) -> str:
     """`run` names the job's folder, if this rank knows it. Returns the name from now on."""
-    names, store = [run or new_run(), secrets.token_hex(6)], None
+    names, store = [run or new_run(), secrets.token_hex(6), membership.name], None
     if not alone and membership.size > 1:
         names = _share(backend, membership, names)
         store = dist.PrefixStore(f"pgx/{names[1]}", membership.store)
@@ -43,7 +43,7 @@ def keep(backend: Any, membership: Membership, run: str | None, *, alone: bool) 
         "version": FORMAT.version,
         "id": token,
         "backend": backend.name(),
-        "group": membership.name,
+        "group": names[2],  # ranks may have different names for it
         "size": membership.size,
         "members": membership.global_ranks or None,
     }

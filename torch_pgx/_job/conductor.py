@@ -9,7 +9,6 @@ import os
 import selectors
 import signal
 import sys
-import time
 import traceback
 from collections import Counter, deque
 from dataclasses import dataclass, field
@@ -27,6 +26,7 @@ from torch_pgx._job import rank as ranks
 from torch_pgx._job.events import Answer, Ended, Job, Posted, Stepped, Waited
 from torch_pgx._job.matcher import Matcher
 from torch_pgx._progress import Progress
+from torch_pgx._run_clock import Stopwatch
 
 MOST_HELPERS = 64
 _PRELOADED = ["torch._dynamo", "torch.distributed.tensor.parallel"]
@@ -105,19 +105,19 @@ class _Conductor:
 
     def run(self, progress: Progress) -> Outcome:
         gc.freeze()  # so that the ranks keep sharing these pages
-        heard, parent = time.monotonic(), os.getppid()
-        while not self._is_over(time.monotonic() - heard):
+        silence, parent = Stopwatch(), os.getppid()
+        while not self._is_over(silence.read()):
             if os.getppid() != parent:
                 sys.exit(1)
             while self._ready and len(self._running) < self._cores:
                 self._give_turn()
             if events := self._selector.select(_TICK):
-                heard = time.monotonic()
+                silence = Stopwatch()
             else:
                 self._look_around()
             for key, _ in events:
                 self._hear(key.data)
-            if time.monotonic() - heard > self._job.timeout:
+            if silence.read() > self._job.timeout:
                 self._outcome.problems.append(
                     f"{spell_ranks(self._running)} made no call for {self._job.timeout:g} s. If "
                     "that is just slow, raise --timeout or use --fake-tensors."

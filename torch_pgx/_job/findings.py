@@ -26,6 +26,11 @@ def _act(entry: Entry, what: str | None = None) -> tuple[int, str, origin.Origin
 
 
 _SAME_GROUPS = "Every rank, member or not, must call new_group for every group, in the same order."
+_SAME_COUNT = (
+    "With use_local_synchronization=True, torch names a group by how many groups a rank has, and "
+    "these ranks have different numbers. Make it before any group that only some of them are in, "
+    "or leave that argument out and call new_group on every rank, or use a backend of torch_pgx."
+)
 
 
 def _groups_differ(matcher: Matcher) -> Finding | None:
@@ -36,6 +41,13 @@ def _groups_differ(matcher: Matcher) -> Finding | None:
         if group.made.backend == "pgx_round_robin":  # each rank names only its own
             continue
         made = {rank: trace.made[name] for rank, trace in traces.items() if name in trace.made}
+        if len({each.local_name for each in made.values()}) > 1:
+            return finding(
+                "groups",
+                f"Members have different names for {_title(group.made)}, and never meet.",
+                ((r, f"names it {m.local_name[:8]}", m.origin) for r, m in made.items()),
+                _SAME_COUNT,
+            )
         odd = [rank for rank, each in made.items() if each.members != members]
         if any(rank in members or rank in made[rank].members for rank in odd):
             return finding(

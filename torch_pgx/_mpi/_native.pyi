@@ -16,9 +16,14 @@ class Group(PreparingGroup):
     class Options(Backend.Options):
         shared_memory: bool
         compare_calls: bool | None
+        max_unexpected_bytes: int
         _max_part: int
         def __init__(
-            self, *, shared_memory: bool = True, compare_calls: bool | None = None
+            self,
+            *,
+            shared_memory: bool = True,
+            compare_calls: bool | None = None,
+            max_unexpected_bytes: int = ...,
         ) -> None: ...
 
     def __init__(

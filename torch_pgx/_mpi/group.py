@@ -3,6 +3,8 @@
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
+import torch.distributed as dist
+
 from torch_pgx._lifecycle import Managed, Membership
 from torch_pgx._mpi import connect
 from torch_pgx._mpi.loader import native
@@ -17,6 +19,7 @@ class ProcessGroupMPIX(Managed, Group):
     """The pgx_mpi backend. torch.distributed makes it from the name."""
 
     _EXIT_GRACE = timedelta(seconds=1)
+    _type = dist.ProcessGroup.BackendType.MPI
 
     def __init__(self, membership: Membership, pg_options: object) -> None:
         Group.__init__(self, **connect.wire(membership, pg_options))

@@ -34,6 +34,7 @@ class ProcessGroupNCCLX(Managed, Group):
 
     # The host may be seconds ahead of the GPU.
     _EXIT_GRACE = timedelta(seconds=10)
+    _type = dist.ProcessGroup.BackendType.NCCL
 
     def __init__(self, membership: Membership, pg_options: object) -> None:
         own = self._options = adopt(pg_options)

@@ -10,6 +10,8 @@ class Failure(DistBackendError): ...
 class Placeholder(Backend.Options):
     def __init__(self, timeout: timedelta, /) -> None: ...
 
+class Leftovers: ...
+
 class Group(ManagedGroup):
     @property
     def options(self) -> Placeholder: ...
@@ -17,9 +19,12 @@ class Group(ManagedGroup):
         self,
         children: list[Backend],
         lenders: list[ProcessGroup],
+        name: str,
+        timeout: timedelta,
+        max_unexpected_bytes: int,
+        first_tag: int,
+        leftovers: Leftovers,
         weights: list[float],
         stripe_from: int,
         one_at_a_time: bool,
-        timeout: timedelta,
-        /,
     ) -> None: ...

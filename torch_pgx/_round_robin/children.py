@@ -48,7 +48,7 @@ def _common(kinds: list[list[str]]) -> list[str]:
     return [kind for kind in common if kind != "cuda" or torch.cuda.device_count()] or common
 
 
-def make(child: Child, membership: Membership) -> Any:
+def make(child: Child, membership: Membership, max_unexpected_bytes: int) -> Any:
     if child.backend == "gloo":
         return _gloo(child, membership)
     if child.backend == "nccl":
@@ -57,8 +57,18 @@ def make(child: Child, membership: Membership) -> Any:
 
     if child.backend == "pgx_fake":
         return torch_pgx.ProcessGroupFake(membership)
-    kind = torch_pgx.ProcessGroupMPIX if child.backend == "pgx_mpi" else torch_pgx.ProcessGroupNCCLX
-    return kind(membership, child.options)
+    if child.backend == "pgx_nccl":
+        return torch_pgx.ProcessGroupNCCLX(membership, child.options)
+    shared = torch_pgx.ProcessGroupMPIX.Options(max_unexpected_bytes=max_unexpected_bytes)
+    return torch_pgx.ProcessGroupMPIX(membership, child.options or shared)
+
+
+def type_of(backends: list[Any]) -> dist.ProcessGroup.BackendType:
+    """That of a group over these. With the type UNDEFINED it answers with its own name."""
+    kinds = dist.ProcessGroup.BackendType
+    torchs = {"nccl": kinds.NCCL, "mpi": kinds.MPI, "fake": kinds.CUSTOM}
+    found = {getattr(each, "_type", torchs.get(each.name(), kinds.UNDEFINED)) for each in backends}
+    return found.pop() if len(found) == 1 else kinds.UNDEFINED
 
 
 def _gloo(child: Child, membership: Membership) -> Any:

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -18,12 +19,18 @@ from torch.distributed import distributed_c10d as c10d
 from torch_pgx import _extension
 from torch_pgx._lifecycle import Managed, Membership
 from torch_pgx._round_robin import children, options
-from torch_pgx._round_robin.options import STRIPE_FROM, Policy
+from torch_pgx._round_robin.options import MAX_UNEXPECTED_BYTES, STRIPE_FROM, Policy
 
 if TYPE_CHECKING:
-    from torch_pgx._round_robin._native import Group
+    from torch_pgx._round_robin._native import Group, Leftovers
 else:
-    Group = _extension.load("round_robin").Group
+    Group, Leftovers = (
+        _extension.load("round_robin").Group,
+        _extension.load("round_robin").Leftovers,
+    )
+
+# What each lent group must keep alive: see csrc/round_robin/gloo_link.h.
+_leftovers: WeakKeyDictionary[dist.ProcessGroup, list[Leftovers]] = WeakKeyDictionary()
 
 
 class ProcessGroupRoundRobin(Managed, Group):
@@ -35,22 +42,33 @@ class ProcessGroupRoundRobin(Managed, Group):
     _EXIT_GRACE = timedelta(0)
 
     def __init__(
-        self, membership: Membership, settings: options.Options, backends: list[Any]
+        self, membership: Membership, settings: options.Options, backends: list[Any], key: int
     ) -> None:
+        """`key` is a random number that the ranks share."""
         self._settings = settings
+        self._type = children.type_of(backends)
         lenders = [each for each in settings.children if isinstance(each, dist.ProcessGroup)]
         self._owned = [] if lenders else backends
         weights = settings.weights or [1.0] * len(backends) * (settings.policy == "stripes")
         uses_nccl = sum("nccl" in each.name() for each in backends) > 1
         one_at_a_time = uses_nccl and os.environ.get("NCCL_LAUNCH_ORDER_IMPLICIT") != "1"
+        leftovers = Leftovers()
+        for lender, backend in zip(lenders, backends, strict=False):
+            if backend.name() == "gloo":
+                _leftovers.setdefault(lender, []).append(leftovers)
         Group.__init__(
             self,
-            backends,
-            lenders,
-            weights,
-            settings.stripe_from,
-            one_at_a_time,
-            membership.timeout,
+            children=backends,
+            lenders=lenders,
+            name=membership.name,
+            timeout=membership.timeout,
+            max_unexpected_bytes=settings._unexpected_share(),
+            first_tag=2**30
+            + key % 2**29,  # a lent Gloo also has the user's tags, and other groups'
+            leftovers=leftovers,
+            weights=weights,
+            stripe_from=settings.stripe_from,
+            one_at_a_time=one_at_a_time,
         )
         alone = any(each.name() == "pgx_fake" for each in backends)
         # Groups of different members may be made under one name, at once.
@@ -86,7 +104,7 @@ def by_device(membership: Membership, pg_options: object) -> dict[str, ProcessGr
         found = children.lent(settings.children, membership)
         names = [each.name() for each in next(iter(found.values()))]
         # Groups of different members may be made under one name, at once.
-        _agree(membership.under(str(membership.global_rank(0))), settings, names, "")
+        key = _agree(membership.under(str(membership.global_rank(0))), settings, names, "")
     else:
         devices = children.devices_of(settings.children)
         problem = next(filter(None, map(children.obstacle, settings.children)), "")
@@ -95,16 +113,18 @@ def by_device(membership: Membership, pg_options: object) -> dict[str, ProcessGr
     made: dict[tuple[int, ...], ProcessGroupRoundRobin] = {}
     for backends in found.values():
         if (identity := tuple(map(id, backends))) not in made:
-            made[identity] = ProcessGroupRoundRobin(membership, settings, backends)
+            made[identity] = ProcessGroupRoundRobin(
+                membership, settings, backends, key + 4096 * len(made)
+            )
     return {device: made[tuple(map(id, backends))] for device, backends in found.items()}
 
 
-def _make_children(membership: Membership, settings: options.Options, key: str) -> list[Any]:
+def _make_children(membership: Membership, settings: options.Options, key: int) -> list[Any]:
     made: list[Any] = []
     try:
         for index, child in enumerate(settings.children):
             place = replace(membership.under(f"{key}/{index}"), name=f"{membership.name}.{index}")
-            made.append(children.make(child, place))
+            made.append(children.make(child, place, settings._unexpected_share()))
     except BaseException:
         for each in made:
             each.abort()
@@ -139,13 +159,13 @@ def _template(settings: options.Options) -> options.Options:
 
 def _agree(
     membership: Membership, settings: options.Options, names: list[str], problem: str
-) -> str:
+) -> int:
     """Raises on all ranks unless they route alike. Returns a key that no older group has used."""
     if "pgx_fake" in names:
-        return "fake"
+        return 0
     meeting = membership.meet("pgx_round_robin")
     own = f"the children {names} with {settings._keywords()}"
-    cards = meeting.exchange([own, problem, secrets.token_hex(8)])
+    cards = meeting.exchange([own, problem, secrets.randbits(64)])
     meeting.close()
     title = f'pgx_round_robin: group "{membership.name}"'
     for rank, (theirs, obstacle, _) in enumerate(cards):
@@ -156,7 +176,7 @@ def _agree(
                 f"{title}: rank 0 has {cards[0][0]}, and rank {rank} has {theirs}. Give every rank "
                 "the same."
             )
-    return str(cards[0][2])
+    return int(cards[0][2])
 
 
 def round_robin(
@@ -165,6 +185,7 @@ def round_robin(
     policy: Policy = "turns",
     weights: Sequence[float] | None = None,
     stripe_from: int = STRIPE_FROM,
+    max_unexpected_bytes: int = MAX_UNEXPECTED_BYTES,
 ) -> dist.ProcessGroup:
     """One group over these, which stay yours. Like new_group, every rank of the job calls it."""
     given: Any = list(groups) if isinstance(groups, list | tuple) else groups
@@ -179,7 +200,13 @@ def round_robin(
         # communicator here, which the members do not.
         c10d._process_group_name([], use_hashed_name=False)
         return outside  # type: ignore[return-value]
-    settings = options.Options(given, policy=policy, weights=weights, stripe_from=stripe_from)
+    settings = options.Options(
+        given,
+        policy=policy,
+        weights=weights,
+        stripe_from=stripe_from,
+        max_unexpected_bytes=max_unexpected_bytes,
+    )
     if not isinstance(settings.children[0], dist.ProcessGroup):
         raise TypeError(
             "pgx_round_robin: round_robin takes process groups. To have the children made, call "

@@ -18,6 +18,7 @@ else:
 
 BACKENDS = ("gloo", "nccl", "pgx_mpi", "pgx_nccl", "pgx_fake")
 STRIPE_FROM = 256 * 1024
+MAX_UNEXPECTED_BYTES = 32 * 2**20
 
 Policy = Literal["turns", "stripes"]
 
@@ -52,12 +53,14 @@ class Options(Placeholder):
         policy: Policy = "turns",
         weights: Sequence[float] | None = None,
         stripe_from: int = STRIPE_FROM,
+        max_unexpected_bytes: int = MAX_UNEXPECTED_BYTES,
     ) -> None:
         super().__init__(dist.default_pg_timeout)
         if isinstance(children, str) or not isinstance(children, Iterable):
             raise TypeError(f"pgx_round_robin: the children must be a list, not {children!r}.")
         self.children: list[Any] = [Child(c) if isinstance(c, str) else c for c in children]
         self.policy, self.stripe_from = policy, stripe_from
+        self.max_unexpected_bytes = max_unexpected_bytes
         self.weights = None if weights is None else list(weights)
         self._check()
 
@@ -71,7 +74,13 @@ class Options(Placeholder):
         return _rebuild, (self.children, self._keywords(), self._timeout)
 
     def _keywords(self) -> dict[str, Any]:
-        return {"policy": self.policy, "weights": self.weights, "stripe_from": self.stripe_from}
+        keywords = {"policy": self.policy, "weights": self.weights, "stripe_from": self.stripe_from}
+        if self.max_unexpected_bytes != MAX_UNEXPECTED_BYTES:
+            keywords["max_unexpected_bytes"] = self.max_unexpected_bytes
+        return keywords
+
+    def _unexpected_share(self) -> int:
+        return self.max_unexpected_bytes // len(self.children)
 
     def _check(self) -> None:
         children, weights = self.children, self.weights
@@ -88,10 +97,9 @@ class Options(Placeholder):
             raise ValueError(
                 f'pgx_round_robin: `policy` must be "turns" or "stripes", not {self.policy!r}.'
             )
-        if type(self.stripe_from) is not int or not 0 <= self.stripe_from < 2**63:
-            raise ValueError(
-                f"pgx_round_robin: `stripe_from` must be in bytes, not {self.stripe_from!r}."
-            )
+        for name in ("stripe_from", "max_unexpected_bytes"):
+            if type(value := getattr(self, name)) is not int or not 0 <= value < 2**63:
+                raise ValueError(f"pgx_round_robin: `{name}` must be in bytes, not {value!r}.")
         if weights is not None and self.policy != "stripes":
             raise ValueError('pgx_round_robin: `weights` need policy="stripes".')
         if weights is not None and not (
