@@ -143,7 +143,8 @@ WorkPtr Backend::dispatchInOrder(Request request) {
   order_->submit(request.timeout, now, [&]() -> CallOrder::Issue {
     deferred = request.async = true;
     wrap();
-    work->setHurry([order = order_] { order->onWanted(); });
+    work->setHurry(
+        [order = order_, own = work.get()] { order->onWanted([&] { return !own->issued(); }); });
     const c10::Device device = request.kind() == Kind::Barrier ? c10::kCPU : request.device();
     const auto stream =
         device.is_cpu()

@@ -55,14 +55,26 @@ CallOrder::Entries::iterator CallOrder::endOf(const FencePtr& context) {
 }
 
 void CallOrder::place(const FencePtr& fence) {
+  placeOwn(fence->parent);
   fence->place = entries_.insert(endOf(fence->parent), {fence, nullptr});
   candidatesOf(fence->parent).erase(*std::exchange(fence->candidacy, std::nullopt));
+}
+
+// For a future whose callbacks have begun.
+void CallOrder::placeOwn(const FencePtr& fence) {
+  if (fence && fence->candidacy) {
+    placeCandidates(fence->parent, fence.get());
+    place(fence);
+  }
 }
 
 // A callback counts as attached at the next call, which is the first that it must precede.
 void CallOrder::placeCandidates(const FencePtr& context, const Fence* upTo) {
   Candidates& candidates = candidatesOf(context);
-  const auto qualifies = [](const FencePtr& fence) { return hasCallbacks(*fence->future); };
+  // In this order, since completing a future takes its callbacks out of it to run them.
+  const auto qualifies = [](const FencePtr& fence) {
+    return hasCallbacks(*fence->future) || fence->future->completed();
+  };
   while (!candidates.empty() && candidates.front().get() != upTo && qualifies(candidates.front())) {
     place(FencePtr(candidates.front()));
   }
@@ -82,6 +94,7 @@ void CallOrder::submit(Timeout timeout, c10::function_ref<WorkPtr()> now,
                        c10::function_ref<Issue()> defer) {
   std::unique_lock lock(mutex_);
   const FencePtr own = context();
+  placeOwn(own);
   placeCandidates(own);
   if (own) {
     callbacksCall_ = true;
@@ -153,23 +166,28 @@ CallOrder::FencePtr CallOrder::watch(c10::intrusive_ptr<Future> future) {
 
 void CallOrder::post(const FencePtr& fence, std::function<void()> settle) {
   std::unique_lock lock(mutex_);
-  if (fence->state != Fence::Pending) {
+  if (fence->state > Fence::Queued) {
     return lock.unlock();
   }
   fence->state = Fence::Queued;
-  fence->settle = settle;
-  const size_t level =
-      hasCallbacks(*fence->future) ? CallbackPool::kForCollectives + fence->depth : 0;
+  const bool isFirst = fence->place == entries_.begin();
+  const auto future = fence->future;
+  if (!isFirst && !fence->settle) {
+    fence->settle = settle;
+  }
   lock.unlock();
-  pool->post(std::move(settle), level);
+  if (hasCallbacks(*future)) {
+    return pool->post(std::move(settle), isFirst ? CallbackPool::kUrgent
+                                                 : CallbackPool::kForCollectives + fence->depth);
+  }
+  // It may get callbacks while it waits, and they must not take up the threads of level 0.
+  pool->post([self = shared_from_this(), fence, future, settle = std::move(settle)] {
+    hasCallbacks(*future) ? self->post(fence, settle) : settle();
+  });
 }
 
 void CallOrder::complete(const FencePtr& fence, c10::function_ref<void()> mark) {
   std::unique_lock lock(mutex_);
-  if (fence->candidacy) {
-    placeCandidates(fence->parent, fence.get());
-    place(fence);
-  }
   fence->state = Fence::Running;
   pthread_getcpuclockid(pthread_self(), &fence->clock);
   const FencePtr outer = std::exchange(running_[std::this_thread::get_id()], fence);
@@ -179,6 +197,9 @@ void CallOrder::complete(const FencePtr& fence, c10::function_ref<void()> mark) 
 
   lock.lock();
   placeCandidates(fence);
+  if (fence->candidacy) {
+    candidatesOf(fence->parent).erase(*std::exchange(fence->candidacy, std::nullopt));
+  }
   for (const FencePtr& orphan : fence->candidates) {
     orphan->parent = nullptr;
   }
@@ -213,10 +234,10 @@ void CallOrder::overtake(Fence& fence) {
   changed_.notify_all();
 }
 
-void CallOrder::onWanted() {
+void CallOrder::onWanted(c10::function_ref<bool()> isDeferred) {
   const std::lock_guard lock(mutex_);
   // Everything that is deferred lies behind the first fence.
-  if (const FencePtr own = context(); own && own->place == entries_.begin()) {
+  if (const FencePtr own = context(); own && own->place == entries_.begin() && isDeferred()) {
     overtake(*own);
   }
 }
@@ -231,7 +252,7 @@ void CallOrder::close() {
 void CallOrder::wakeServer() {
   changed_.notify_all();
   if (!std::exchange(serving_, true)) {
-    pool->post([self = shared_from_this()] { self->serve(); });
+    pool->post([self = shared_from_this()] { self->serve(); }, CallbackPool::kUrgent);
   }
 }
 
@@ -270,14 +291,16 @@ void CallOrder::await(std::unique_lock<std::mutex>& lock, FencePtr fence) {
   const auto start = RunClock::now();
   auto called = start, computed = start;
   std::optional<Clock::duration> used;
-  while (!changed_.wait_for(lock, kCheckInterval, [&] { return !holds(); })) {
-    WorkPtr last = fence->lastCall;
+  while (true) {
     // The threads of its level may all be in callbacks that wait behind it.
-    auto settle = fence->state == Fence::Queued ? std::exchange(fence->settle, nullptr) : nullptr;
-    lock.unlock();
-    if (settle) {
-      pool->post(std::exchange(settle, nullptr));
+    if (fence->state == Fence::Queued && fence->settle) {
+      pool->post(std::exchange(fence->settle, nullptr), CallbackPool::kUrgent);
     }
+    if (changed_.wait_for(lock, kCheckInterval, [&] { return !holds(); })) {
+      return;
+    }
+    WorkPtr last = fence->lastCall;
+    lock.unlock();
     const bool inCall = last && !last->isCompleted();
     last.reset();
     lock.lock();

@@ -46,8 +46,8 @@ class CallOrder : public std::enable_shared_from_this<CallOrder> {
   void post(const FencePtr& fence, std::function<void()> settle);
   // Calls `mark`, which completes the future, and so runs its callbacks.
   void complete(const FencePtr& fence, c10::function_ref<void()> mark);
-  // This thread wants the outcome of a deferred call.
-  void onWanted();
+  // This thread wants the outcome of a call that was deferred, and may still be.
+  void onWanted(c10::function_ref<bool()> isDeferred);
   // Issues what is deferred. No fence holds from now on.
   void close();
 
@@ -67,6 +67,7 @@ class CallOrder : public std::enable_shared_from_this<CallOrder> {
   Entries::iterator endOf(const FencePtr& context);
   void placeCandidates(const FencePtr& context, const Fence* upTo = nullptr);
   void place(const FencePtr& fence);
+  void placeOwn(const FencePtr& fence);
   void remove(Fence& fence);
   void overtake(Fence& fence);
   void wakeServer();

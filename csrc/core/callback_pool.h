@@ -19,9 +19,10 @@ namespace pgx {
 // and a callback that waits for other callbacks finds them on another level.
 class CallbackPool : public std::enable_shared_from_this<CallbackPool> {
  public:
-  static constexpr size_t kForMessages = 1;
-  static constexpr size_t kForCollectives = 2;  // one more for each callback that it is nested in
-  static constexpr size_t kLevels = 6;
+  static constexpr size_t kUrgent = 1;  // for what all other callbacks may be waiting for
+  static constexpr size_t kForMessages = 2;
+  static constexpr size_t kForCollectives = 3;  // one more for each callback that it is nested in
+  static constexpr size_t kLevels = 7;
   static constexpr size_t kThreadsPerLevel = 16;
 
   // A `level` beyond the last counts as the last.

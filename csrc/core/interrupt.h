@@ -17,6 +17,8 @@ struct Interpreter {
   bool (*isInterrupted)() = [] { return false; };
   void (*raiseIfInterrupted)() = [] {};
   bool (*holdsGil)() = [] { return false; };
+  // Whether the innermost Python frame is of that module. It needs the GIL.
+  bool (*isCalledFrom)(const char* module) = [](const char*) { return false; };
   // Does nothing once the interpreter is ending.
   void (*withGil)(void (*call)(void*), void* argument) = [](void (*call)(void*), void* argument) {
     call(argument);

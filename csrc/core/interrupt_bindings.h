@@ -42,6 +42,12 @@ inline void bindInterpreter() {
     });
   };
   interpreter.holdsGil = [] { return Py_IsInitialized() && PyGILState_Check(); };
+  interpreter.isCalledFrom = [](const char* module) {
+    PyObject* const globals = PyEval_GetGlobals();
+    PyObject* const name = globals != nullptr ? PyDict_GetItemString(globals, "__name__") : nullptr;
+    return name != nullptr && PyUnicode_Check(name) &&
+           PyUnicode_CompareWithASCIIString(name, module) == 0;
+  };
   interpreter.withGil = [](void (*call)(void*), void* argument) {
     if (Py_IsInitialized()) {
       const py::gil_scoped_acquire gil;

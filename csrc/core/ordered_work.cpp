@@ -1,5 +1,6 @@
 #include "core/ordered_work.h"
 
+#include <ATen/ops/stack.h>
 #include <c10/core/DeviceGuard.h>
 
 #include "core/work.h"
@@ -145,6 +146,11 @@ c10::intrusive_ptr<c10::ivalue::Future> OrderedWork::getFuture() {
   // DDP's own hook takes its futures in C++, and its callbacks call no collective. A receive may
   // stay pending for as long as the job runs, so it must hold up nothing.
   fromPython_ = interpreter.holdsGil();
+  // The future of torch's NCCL holds an all-gather's list as one tensor, and that of Gloo the list.
+  // These hooks of torch's rely on the first, and other code on the second.
+  stacks_ =
+      fromPython_ && kind_ == Kind::AllGather &&
+      interpreter.isCalledFrom("torch.distributed.algorithms.ddp_comm_hooks.quantization_hooks");
   if (fromPython_ && !isMessage(kind_) && !ended) {
     fence_ = order_->watch(future);
   }
@@ -180,7 +186,8 @@ void OrderedWork::settle() {
   lock.unlock();
   const auto mark = [&] {
     const c10::OptionalDeviceGuard guard(deviceOf(*future_));  // see Note [Current device]
-    exception_ ? future_->setError(exception_) : future_->markCompleted(results_);
+    exception_ ? future_->setError(exception_)
+               : future_->markCompleted(stacks_ ? std::vector{at::stack(results_)} : results_);
   };
   fence_ ? order_->complete(fence_, mark) : mark();
 }

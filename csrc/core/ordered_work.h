@@ -20,6 +20,7 @@ class OrderedWork final : public c10d::Work {
   // Until it is issued, this is called whenever someone wants the outcome.
   void setHurry(std::function<void()> hurry) { hurry_ = std::move(hurry); }
   void issue(WorkPtr inner);
+  bool issued() const { return issued_; }
 
   bool isCompleted() override;
   bool isSuccess() const override { return !exception(); }
@@ -53,6 +54,7 @@ class OrderedWork final : public c10d::Work {
   c10::intrusive_ptr<c10::ivalue::Future> future_;
   CallOrder::FencePtr fence_;
   bool fromPython_ = false;
+  bool stacks_ = false;
   bool settling_ = false;
 };
 

@@ -44,7 +44,7 @@ CHANGES = {
     "freed": free,
     "grown": lambda tensor: tensor.resize_(8 * COUNT),
     "shrunk": lambda tensor: tensor.resize_(1),
-    "replaced": lambda tensor: tensor.set_(),
+    "replaced": lambda tensor: tensor.set_(tensor.new_zeros(1)),
     "transposed": lambda tensor: tensor.t_(),
     "shared": lambda tensor: tensor.share_memory_(),
 }
@@ -94,6 +94,7 @@ def test_an_output_that_is_freed_is_not_written_to_anyone_elses_memory(device, s
     assert torch.cat(kept).unique().tolist() == [-1]
 
 
+@pytest.mark.ranks(*jobs.on_host(2), *jobs.nccl(2))
 @pytest.mark.parametrize("stride", [1, 2])
 @pytest.mark.parametrize("through", ["wait", "future"])
 def test_an_output_that_gets_other_memory_is_an_error_and_the_group_goes_on(
@@ -111,6 +112,17 @@ def test_an_output_that_gets_other_memory_is_an_error_and_the_group_goes_on(
     dist.all_reduce(later := torch.ones(1, device=device))
     assert later.item() == n()
     assert rank == 0 or tensor.unique().tolist() == [n()]
+
+
+@pytest.mark.ranks(*jobs.nccl_stripes(2))
+def test_so_it_is_in_stripes_over_nccl_where_it_ends_the_group(job, device):
+    group, tensor = jobs.new_group(job), torch.ones(COUNT, device=device)
+    work = dist.all_reduce(tensor, group=group, async_op=True)
+    torch.accelerator.synchronize()
+    dist.barrier()
+    tensor.resize_(2 * COUNT)
+    with pytest.raises(dist.DistBackendError, match="resized or moved while the call was pending"):
+        work.wait()
 
 
 def test_messages_keep_their_memory(device, rank):

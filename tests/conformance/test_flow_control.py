@@ -17,7 +17,7 @@ OVER_MPI = [*jobs.mpi(3), jobs.UNSHRUNK_HOSTS]
 pytestmark = pytest.mark.ranks(*jobs.shm(3), *jobs.stripes(3), *OVER_MPI, timeout=90)
 
 MIB = 2**20
-BOUND = 4 * MIB
+BOUND = 2 * MIB
 WARNING = "will hold more than max_unexpected_bytes"
 _floods = itertools.count()
 
@@ -53,7 +53,7 @@ def flood(call, group, rank, count, length=1000):
 
 def sent_ahead(job, rank, call, length):
     """The bytes that rank 0 gets rid of while rank 1 calls the backend, but takes none."""
-    group, key, count = bounded(job), f"flood/{next(_floods)}", 3 * BOUND // (4 * length + 256)
+    group, key, count = bounded(job), f"flood/{next(_floods)}", 2 * BOUND // (4 * length + 256)
     store().add(key, 0)
     meet()
     ahead = None
@@ -88,13 +88,13 @@ def test_a_rank_that_only_sends_in_a_collective_waits_too(job, rank, call):
 
 @pytest.mark.parametrize("behind", ["tag", "barrier", "future", "group", "third rank", "store"])
 def test_the_bound_gives_way_to_a_rank_that_is_blocked_behind_the_data(job, rank, behind, tmp_path):
-    group, token = bounded(job, seconds=6), torch.zeros(1)
+    group, other, token = bounded(job, seconds=6), bounded(job, seconds=6), torch.zeros(1)
     sending = flood(message, group, rank, 2 * BOUND // 4000)
     with jobs.stderr_in(tmp_path / str(rank)) as printed:
         if rank == 0:
             list(sending)
         if behind in ("barrier", "group"):
-            dist.barrier(group if behind == "barrier" else None)
+            dist.barrier(group if behind == "barrier" else other)
         elif behind == "store":
             posted = dist.irecv(token, 2, group, tag=6) if rank == 1 else None
             meet()

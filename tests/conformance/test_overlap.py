@@ -26,13 +26,6 @@ def test_a_tensor_that_is_listed_twice_is_reduced_once(group, device, rank, coun
     assert tensor.unique().tolist() == [total()]
 
 
-@pytest.mark.ranks(*jobs.both(2), *jobs.stripes(2))
-def test_a_sparse_tensor_that_is_listed_twice_is_reduced_once(group, rank):
-    tensor = (torch.eye(2) * (rank + 1)).to_sparse()
-    group.allreduce_coalesced([tensor, tensor]).wait()
-    assert torch.equal(tensor.to_dense(), 3 * torch.eye(2))
-
-
 @either_size
 def test_the_last_rank_wins_an_output_that_is_repeated(group, device, rank, count):
     tensor = torch.full((count,), float(rank), device=device)

@@ -116,7 +116,12 @@ def kinds(size):
     }
 
 
-LATE_CHANGES = [torch.Tensor.t_, torch.Tensor.set_, lambda t: t.unsqueeze_(0), lambda t: None]
+LATE_CHANGES = [
+    torch.Tensor.t_,
+    lambda t: t.set_(t.new_zeros(1)),
+    lambda t: t.unsqueeze_(0),
+    lambda t: None,
+]
 
 
 def play(group, device, seed, *, alone=False):
