@@ -10,7 +10,7 @@ export MAX_JOBS ?= $(shell nproc)
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 CPP = $(shell find csrc benchmarks tests -name "*.cpp" -o -name "*.h")
 
-.PHONY: demo test test-all test-matrix test-gpu bench bench-prepared bench-alarms bench-tools bench-hosts bench-doubles bench-gpu build-gpu lint format build toolchain mpi clean
+.PHONY: demo test test-all test-matrix test-asan test-gpu bench bench-prepared bench-pending bench-alarms bench-tools bench-hosts bench-doubles bench-gpu build-gpu lint format build toolchain mpi clean
 
 demo: build
 	$(BIN)/python -m torch_pgx run -n 2 examples/train_distilgpt2.py $(ARGS)
@@ -25,11 +25,17 @@ test-matrix: mpi
 	@$(call provide,command -v mpicc.mpich && command -v mpiexec.mpich,mpich libmpich-dev)
 	$(OWN_PYTHON) tests/matrix.py $(ARGS)
 
+test-asan: .venv/ready mpi
+	$(BIN)/python -m tests.sanitize $(ARGS)
+
 bench: build
 	$(BIN)/python -m benchmarks $(ARGS)
 
 bench-prepared: build
 	$(BIN)/python -m benchmarks.prepared $(ARGS)
+
+bench-pending: build
+	$(BIN)/python -m benchmarks.pending
 
 bench-alarms: build
 	$(BIN)/python -m tests.doubles -m benchmarks.alarms $(ARGS)

@@ -40,6 +40,8 @@ COMPILE_FLAGS = [
     # ninja does not track system headers, so this is what rebuilds everything for another torch.
     f"-DPGX_TORCH_VERSION={torch.__version__}",
 ]
+# For `make test-asan`.
+EXTRA_FLAGS = shlex.split(os.environ.get("_TORCH_PGX_BUILD_FLAGS", ""))
 
 
 def files(pattern: str, *folders: str) -> list[str]:
@@ -117,7 +119,7 @@ def extensions() -> list[Extension]:
     mpi, nccl = mpi_flags(), nccl_flags()
     includes = [flag[2:] for flag in mpi or [] if flag.startswith("-I")] + include_paths()
     # Equal for all backends, so that ninja compiles `core` once.
-    flags = COMPILE_FLAGS + (nccl or []) + [f"-isystem{path}" for path in includes]
+    flags = COMPILE_FLAGS + EXTRA_FLAGS + (nccl or []) + [f"-isystem{path}" for path in includes]
 
     def extension(name: str, others: list[str], link: list[str]) -> Extension:
         built: Extension = CppExtension(
@@ -131,7 +133,7 @@ def extensions() -> list[Extension]:
             depends=files("*.*", "core", "mpi", name, *others),
             include_dirs=[str(ROOT / "csrc")],
             extra_compile_args=flags,
-            extra_link_args=link,
+            extra_link_args=link + EXTRA_FLAGS,
             runtime_library_dirs=[flag[2:] for flag in link if flag.startswith("-L")],
         )
         return built

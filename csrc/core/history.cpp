@@ -48,6 +48,12 @@ void History::open(Setup setup) {
   shelf->open.push_back(weak_from_this());
 }
 
+void History::keepNone(std::string group, std::vector<int64_t> members) {
+  setup_.group = std::move(group);
+  setup_.members = std::move(members);
+  dismiss();
+}
+
 void History::dismiss() {
   const std::lock_guard lock(mutex_);
   advice_ = advice_.value_or("");

@@ -30,6 +30,8 @@ class History : public std::enable_shared_from_this<History> {
   History(int rank, int size) : log(rank), rank_(rank), size_(size) {}
 
   void open(Setup setup);
+  // In place of `open`, for a backend whose calls are in the history of another group.
+  void keepNone(std::string group, std::vector<int64_t> members);
   // The group is being ended on purpose, so the errors that follow need no files.
   void dismiss();
   void close();

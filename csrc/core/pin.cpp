@@ -152,12 +152,14 @@ Pin pinHere(c10::StorageImpl& storage) {
 Pin (*pinStorage)(c10::StorageImpl& storage) = pinHere;
 
 at::Tensor snapshot(const at::Tensor& tensor) {
-  auto held = std::make_unique<Pin>(pin(tensor));
+  // Memory that its storage does not own may belong to something that the storage keeps alive.
+  using Held = std::pair<c10::Storage, Pin>;
+  auto held = std::make_unique<Held>(tensor.storage(), pin(tensor));
   at::Tensor alias = at::for_blob(const_cast<void*>(tensor.const_data_ptr()), tensor.sizes())
                          .strides(tensor.strides())
                          .options(at::device(tensor.device()).dtype(tensor.dtype()))
                          .target_device(tensor.device())
-                         .context(held.release(), [](void* own) { delete static_cast<Pin*>(own); })
+                         .context(held.release(), [](void* own) { delete static_cast<Held*>(own); })
                          .make_tensor();
   if (tensor.is_conj() || tensor.is_neg()) [[unlikely]] {
     alias._set_conj(tensor.is_conj());

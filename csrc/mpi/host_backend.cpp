@@ -90,8 +90,7 @@ class TensorMessage final : public Message {
 }  // namespace
 
 HostBackend::HostBackend(const Setup& setup)
-    : Backend(setup.name, setup.rank, setup.size, setup.timeout,
-              {.runsLater = true, .forwards = setup.forwards}),
+    : Backend(setup.name, setup.rank, setup.size, setup.timeout, {.runsLater = true}),
       engine_(new Engine{rank_, size_, setup.name, setup.group, setup.lendsMemory,
                          setup.comparesCalls, history()}),
       queue_(std::make_shared<CollectiveQueue>(engine_->health)) {

@@ -30,7 +30,6 @@ class HostBackend : public Backend {
     Timeout timeout;
     bool lendsMemory;  // as for Engine
     bool comparesCalls;
-    bool forwards = false;  // as for Traits
   };
 
   explicit HostBackend(const Setup& setup);

@@ -28,6 +28,7 @@ class Children {
     // The groups that the backends belong to. Without them, they are owned.
     std::vector<c10::intrusive_ptr<c10d::ProcessGroup>> lenders;
     std::string group;
+    std::vector<int64_t> members;  // as for History
     Timeout timeout;
     size_t maxUnexpectedBytes;             // of each Gloo child
     int firstTag;                          // of those that this group may use on a Gloo child

@@ -89,15 +89,14 @@ GlooChild::GlooChild(const BackendPtr& gloo, size_t index, const Children::Setup
                    .size = gloo->getSize(),
                    .timeout = setup.timeout,
                    .lendsMemory = true,
-                   .comparesCalls = setup.lenders.empty() && gloo->getSize() > 1,
-                   .forwards = true}),
+                   .comparesCalls = setup.lenders.empty() && gloo->getSize() > 1}),
       owned_(setup.lenders.empty()),
       abortTag_(setup.firstTag + GlooLink::kTags * static_cast<int>(setup.backends.size())),
       parent_(std::move(parent)),
       gloo_(gloo),
       collectives_(std::make_shared<GlooCollectives>(gloo, *engine_->health, owned_, abortTag_)) {
   // The round-robin group keeps the history, and names its own calls in errors.
-  history()->dismiss();
+  history()->keepNone(c10::str(setup.group, ".", index), setup.members);
   engine_->namesCalls = false;
   engine_->health->lookout = [engine = engine_.get(), parent = parent_](Clock::duration waited) {
     parent->noteWait(engine->current->parentSequence, waited, engine->current->timeout);

@@ -299,7 +299,9 @@ GlooCollectives::Started GlooCollectives::beginSparse(const at::Tensor& tensor,
   opts.timeout = ownTimeout.value_or(c10d::kUnsetTimeout);
   std::vector sums{standInFor(tensor, true)};
   const auto work = gloo_->allreduce(sums, opts);
-  return {{work}, {[tensor, work] { copyBack(tensor, work->result().at(0)); }}};
+  return {{work}, {[tensor, work] {
+            copyBack(tensor, work->getFuture()->value().toTensorVector().at(0));
+          }}};
 }
 
 void GlooCollectives::await(const Started& started, Timeout timeout) {

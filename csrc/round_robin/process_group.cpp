@@ -1,6 +1,5 @@
 #include "round_robin/process_group.h"
 
-#include <ATen/DeviceAccelerator.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/Event.h>
 
@@ -203,23 +202,20 @@ WorkPtr Group::callChild(size_t index, const Label& label, Request part) {
 
 // NCCL's kernels of two communicators can deadlock unless every GPU runs them in one order.
 WorkPtr Group::callInOrder(size_t index, const Label& label, Request part) {
-  if (!oneAtATime_ || label.sequence == 0) [[likely]] {
+  const c10::Device device = part.device();
+  // Waiting for one child's barrier before starting the next would block the host.
+  if (!oneAtATime_ || label.sequence == 0 || label.kind == Kind::Barrier || device.is_cpu())
+      [[likely]] {
     return callChild(index, label, std::move(part));
   }
-  std::unique_lock lock(lastMutex_);
-  const std::optional<Last> last = last_;
-  lock.unlock();
-  // A barrier need not name its device.
-  const c10::Device device = !part.device().is_cpu() || label.kind != Kind::Barrier ? part.device()
-                             : last ? last->stream.device()
-                                    : c10::Device(at::getAccelerator().value_or(c10::kCPU));
-  if (device.is_cpu()) {
-    return callChild(index, label, std::move(part));
-  }
+  children_->get(index);  // a failed group must say so, and not repeat its last call's error
   const c10::impl::VirtualGuardImpl api(device.type());
   const c10::DeviceGuard guard(device.has_index() ? device : api.getDevice());
   const c10::Stream stream = api.getStream(guard.current_device());
   const bool captured = isCapturing(stream);
+  std::unique_lock lock(lastMutex_);
+  const std::optional<Last> last = last_;
+  lock.unlock();
   // A graph cannot depend on work outside it, nor that work on the graph's.
   if (last && last->captured == captured && (!captured || isCapturing(last->stream))) {
     if (last->work) {

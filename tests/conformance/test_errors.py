@@ -189,6 +189,9 @@ def test_a_tensor_is_left_alone_after_its_call_timed_out(job, rank):
         jobs.set_timeout(group, 0.3)
         with contextlib.suppress(dist.DistBackendError):  # on those that need rank 0
             dist.broadcast(tensor, 1, group)
+    elif rank == 1 and "gloo" in job.name:  # Gloo buffers no send, so the root needs its peer
+        with pytest.raises(dist.DistBackendError, match=r"(closed|reset) by peer"):
+            dist.broadcast(tensor, 1, group)
     elif rank == 1:
         dist.broadcast(tensor, 1, group)
     dist.barrier()

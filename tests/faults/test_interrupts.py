@@ -70,7 +70,7 @@ def test_ctrl_c_ends_a_wait_and_its_group(device, job, rank, name):
     check_interrupt(device, job, rank, WAITS[name])
 
 
-@pytest.mark.ranks(*jobs.both(3), *jobs.turns(3), timeout=30)
+@pytest.mark.ranks(*jobs.both(3), *jobs.turns(3), *jobs.gloo_turns(3), timeout=30)
 @pytest.mark.parametrize("name", ON_THE_HOST)
 def test_ctrl_c_ends_every_wait_for_the_cpu(device, job, rank, name):
     check_interrupt(device, job, rank, ON_THE_HOST[name])

@@ -127,8 +127,9 @@ def wrapped(job, device):
     inner, group = jobs.new_group(job), dist.new_group(backend="pgx_fake")
     helper = dist.new_group(backend="gloo")._get_backend(CPU)
     wrapper = torch._C._distributed_c10d._ProcessGroupWrapper(jobs.backend_of(inner), helper)
+    name = group.group_name
     group._register_backend(device, dist.ProcessGroup.BackendType.UCC, wrapper)
-    group._set_group_name(group.group_name or inner.group_name)
+    group._set_group_name(name)
     return group
 
 

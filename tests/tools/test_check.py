@@ -340,6 +340,20 @@ def test_a_mistake_is_found_with_each_ranks_line(pgx, script, name):
         assert phrase in place["what"]
 
 
+@pytest.mark.parametrize("backend", ["gloo", "pgx_mpi"])
+def test_a_group_that_torch_names_differently_hangs_only_on_its_own_backends(pgx, script, backend):
+    body = """
+    dist.new_group([0, 3], use_local_synchronization=True)
+    dist.barrier(dist.new_group([0, 1, 2, 3], use_local_synchronization=True))
+    """
+    finding = pgx("check", "--json", "--world-size", 4, script(body, backend)).report["finding"]
+    if backend == "gloo":
+        assert "by how many groups a rank has" in finding["advice"]
+        assert [place["ranks"] for place in finding["places"]] == [[0, 3], [1, 2]]
+    else:
+        assert finding is None
+
+
 def test_nccl_runs_unbatched_messages_in_order(pgx, script):
     assert pgx("check", "--world-size", 2, script(UNBATCHED, "nccl"))[:2] == (
         1,

@@ -20,6 +20,7 @@ class Group(ManagedGroup):
         children: list[Backend],
         lenders: list[ProcessGroup],
         name: str,
+        members: list[int],
         timeout: timedelta,
         max_unexpected_bytes: int,
         first_tag: int,

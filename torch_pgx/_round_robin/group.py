@@ -61,6 +61,7 @@ class ProcessGroupRoundRobin(Managed, Group):
             children=backends,
             lenders=lenders,
             name=membership.name,
+            members=membership.global_ranks,
             timeout=membership.timeout,
             max_unexpected_bytes=settings._unexpected_share(),
             first_tag=2**30
