@@ -266,7 +266,7 @@ WorkPtr Backend::repeat(Request& request) {
   return dispatch(request, true);
 }
 
-WorkPtr Backend::forward(Request request) {
+WorkPtr Backend::forward(Request&& request) {
   request.timeout = request.timeoutGiven ? request.timeout : timeout();
   return dispatch(request);
 }

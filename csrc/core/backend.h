@@ -64,7 +64,7 @@ class Backend : public c10d::Backend {
   WorkPtr repeat(Request& request);
   // Starts a request that another backend of the same ranks has checked. It is virtual so that it
   // runs in this backend's own library, whose static state it needs.
-  virtual WorkPtr forward(Request request);
+  virtual WorkPtr forward(Request&& request);
   // This thread's next messages, one for each of `tensors`, are one batch.
   void expectBatch(const Tensors& tensors, const std::vector<bool>& received);
   const Traits& traits() const { return traits_; }

@@ -152,22 +152,22 @@ WorkPtr Group::onAll(const Request& barrier) {
   each.async = true;
   RoutedWork::Parts parts;
   for (size_t index = 0; index < children_->size(); ++index) {
-    parts.emplace_back(index, callInOrder(index, barrier.label(), each));
+    parts.emplace_back(index, callInOrder(index, barrier.label(), Request(each)));
   }
-  auto ending = std::make_unique<RoutedWork::Ending>();
+  RoutedWork::Ending ending;
   // Waiting for the earlier calls moves their results into place.
-  ending->finish = [children = children_.get(), sequence = barrier.sequence] {
+  ending.finish = [children = children_.get(), sequence = barrier.sequence] {
     children->pending.awaitBefore(sequence);
   };
   return c10::make_intrusive<RoutedWork>(std::move(parts), children_, barrier, std::move(ending));
 }
 
-WorkPtr Group::route(RoutedWork::Parts parts, const Request& request, const CopyBacks& copies) {
+WorkPtr Group::route(RoutedWork::Parts&& parts, const Request& request, const CopyBacks& copies) {
   const c10::Device device = request.device();
-  auto ending = std::make_unique<RoutedWork::Ending>();
+  RoutedWork::Ending ending;
   if (!copies.empty()) {
     // Every stream must see the copies. Waiting for children other than NCCL would block the host.
-    ending->finish = [copies, device, awaits = !children_->areNccl()] {
+    ending.finish = [copies, device, awaits = !children_->areNccl()] {
       for (const auto& [tensor, standIn] : copies) {
         copyBack(tensor, standIn);
       }
@@ -175,7 +175,7 @@ WorkPtr Group::route(RoutedWork::Parts parts, const Request& request, const Copy
     };
   }
   if (children_->isForeign(parts[0].first) && !request.snapshotted) {
-    request.forEachTensor([&](const at::Tensor& tensor) { ending->pins.push_back(pin(tensor)); });
+    request.forEachTensor([&](const at::Tensor& tensor) { ending.pins.push_back(pin(tensor)); });
   }
   const auto work =
       c10::make_intrusive<RoutedWork>(std::move(parts), children_, request, std::move(ending));
@@ -185,7 +185,7 @@ WorkPtr Group::route(RoutedWork::Parts parts, const Request& request, const Copy
   return work;
 }
 
-WorkPtr Group::callChild(size_t index, const Label& label, Request part) {
+WorkPtr Group::callChild(size_t index, const Label& label, Request&& part) {
   const c10::intrusive_ptr<Backend> child = children_->get(index);
   part.parentSequence = label.sequence;
   try {
@@ -201,7 +201,7 @@ WorkPtr Group::callChild(size_t index, const Label& label, Request part) {
 }
 
 // NCCL's kernels of two communicators can deadlock unless every GPU runs them in one order.
-WorkPtr Group::callInOrder(size_t index, const Label& label, Request part) {
+WorkPtr Group::callInOrder(size_t index, const Label& label, Request&& part) {
   const c10::Device device = part.device();
   // Waiting for one child's barrier before starting the next would block the host.
   if (!oneAtATime_ || label.sequence == 0 || label.kind == Kind::Barrier || device.is_cpu())

@@ -36,9 +36,9 @@ class ProcessGroupRoundRobin : public Backend {
   WorkPtr onChild(size_t index, const Request& request);
   WorkPtr inStripes(const Stripes& stripes, const Request& request);
   WorkPtr onAll(const Request& barrier);
-  WorkPtr route(RoutedWork::Parts parts, const Request& request, const CopyBacks& copies);
-  WorkPtr callChild(size_t index, const Label& label, Request part);
-  WorkPtr callInOrder(size_t index, const Label& label, Request part);
+  WorkPtr route(RoutedWork::Parts&& parts, const Request& request, const CopyBacks& copies);
+  WorkPtr callChild(size_t index, const Label& label, Request&& part);
+  WorkPtr callInOrder(size_t index, const Label& label, Request&& part);
   void end(const std::string& reason, bool abort);
 
   const std::shared_ptr<Children> children_;

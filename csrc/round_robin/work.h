@@ -13,12 +13,12 @@ class RoutedWork final : public c10d::Work {
   // What a call that was cut up or copied needs at its end.
   struct Ending {
     std::function<void()> finish;
-    std::optional<StreamMark> finished;  // see `finishOnStream`
-    std::vector<Pin> pins;               // for a child that takes none itself; one for each tensor
+    std::unique_ptr<StreamMark> finished;  // see `finishOnStream`
+    std::vector<Pin> pins;  // for a child that takes none itself; one for each tensor
   };
 
-  RoutedWork(Parts parts, std::shared_ptr<Children> children, const Request& request,
-             std::unique_ptr<Ending> ending);
+  RoutedWork(Parts&& parts, std::shared_ptr<Children> children, const Request& request,
+             Ending&& ending);
 
   // Queues the ending on the caller's stream, which owns its memory. Later waits follow that.
   void finishOnStream(c10::Device device);
@@ -50,7 +50,7 @@ class RoutedWork final : public c10d::Work {
   const Label label_;
   const bool onCpu_;
   const Tensors results_;  // none if an OrderedWork has them
-  const std::unique_ptr<Ending> ending_;
+  Ending ending_;
   std::atomic<bool> waited_{false};
   std::atomic<bool> finished_;
   std::mutex finishing_;
