@@ -114,15 +114,21 @@ WorkPtr Backend::dispatch(Request& request, bool reused) {
   if (!order_ || (!order_->active() && (request.snapshotted || !needsHandle(request)))) [[likely]] {
     return number(request);
   }
-  return dispatchInOrder(reused ? request : std::move(request));
+  if (reused) {
+    Request copy = request;
+    return dispatchInOrder(copy);
+  }
+  return dispatchInOrder(request);
 }
 
-WorkPtr Backend::dispatchInOrder(Request request) {
+WorkPtr Backend::dispatchInOrder(Request& request) {
   const bool async = request.async;
   c10::intrusive_ptr<OrderedWork> work;
   const auto wrap = [&] {
     work = c10::make_intrusive<OrderedWork>(rank_, request, order_, name_);
-    request.takeSnapshots();
+    if (!(traits_.pinsMessages && isMessage(request.kind()))) {
+      request.takeSnapshots();
+    }
   };
   WorkPtr inner;
   const auto now = [&] {

@@ -39,6 +39,8 @@ class Backend : public c10d::Backend {
     // An asynchronous call reads and writes its tensors after it has returned, and its future
     // completes later still. Otherwise `start` has done all that, or has queued it on a stream.
     bool runsLater = false;
+    // `start` fixes and pins the memory of a send or receive, which then needs no snapshot.
+    bool pinsMessages = false;
     // A call must have started when it returns, even if it has to wait for a callback.
     bool startsInOrder = false;
     // It only passes calls on, and the profiler sees them where they end up.
@@ -149,7 +151,7 @@ class Backend : public c10d::Backend {
   void addToBatch(Describe describe, Timeout timeout);
   // May take the request apart, unless it is `reused`.
   WorkPtr dispatch(Request& request, bool reused = false);
-  WorkPtr dispatchInOrder(Request request);
+  WorkPtr dispatchInOrder(Request& request);
   WorkPtr dispatchMessage(Request& request, bool inBlock);
   std::shared_ptr<MessageBatch> makeBatch();
   WorkPtr number(Request& request);

@@ -127,11 +127,11 @@ bool OrderedWork::wait(Timeout timeout) {
 }
 
 std::exception_ptr OrderedWork::conclude(std::exception_ptr error) {
-  OutputWatch released;
-  const std::lock_guard lock(mutex_);
+  std::unique_lock lock(mutex_);
   if (!std::exchange(completed_, true)) {
-    std::swap(released, outputs_);
-    exception_ = error || !released.anyMoved() ? std::move(error) : outputMoved(backend_, kind_);
+    exception_ = error || !outputs_.anyMoved() ? std::move(error) : outputMoved(backend_, kind_);
+    lock.unlock();
+    outputs_.clear();
   }
   return exception_;
 }

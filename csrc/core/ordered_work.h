@@ -47,10 +47,10 @@ class OrderedWork final : public c10d::Work {
   const ForkGuard fork_;
   std::function<void()> hurry_;
   std::atomic<bool> issued_{false};
-  WorkPtr inner_;  // constant once `issued_`
+  WorkPtr inner_;        // constant once `issued_`
+  OutputWatch outputs_;  // only for whoever sets completed_
 
   // Guarded by mutex_, as are completed_ and exception_.
-  OutputWatch outputs_;
   c10::intrusive_ptr<c10::ivalue::Future> future_;
   CallOrder::FencePtr fence_;
   bool fromPython_ = false;

@@ -2,12 +2,10 @@
 // a pin takes over that ownership, in one of three ways, none of which the storage's users notice.
 #include "core/pin.h"
 
-#include <ATen/ops/from_blob.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/COW.h>
 #include <pthread.h>
 
-#include <array>
 #include <map>
 #include <mutex>
 #include <thread>
@@ -58,13 +56,7 @@ void dropShare(void* address) {
 }
 
 Pin shareOwnership(c10::DataPtr& pointer) {
-  // So that a tensor which is used again takes no lock. A live entry's address cannot be reused.
-  thread_local std::array<std::pair<void*, std::weak_ptr<void>>, 16> recent;
   void* const address = pointer.get();
-  auto& [known, weak] = recent[(reinterpret_cast<uintptr_t>(address) * 0x9e3779b97f4a7c15) >> 60];
-  if (Pin found = known == address && pointer.get_deleter() == dropShare ? weak.lock() : nullptr) {
-    return found;
-  }
   PinTables& tables = PinTables::instance();
   const std::lock_guard lock(tables.mutex);
   std::shared_ptr<Ownership>& ownership = tables.shared[address];
@@ -75,8 +67,6 @@ Pin shareOwnership(c10::DataPtr& pointer) {
     ownership = std::make_shared<Ownership>(address, deleter);
     static_cast<void>(pointer.compare_exchange_deleter(deleter, dropShare));
   }
-  known = address;
-  weak = ownership;
   return ownership;
 }
 
@@ -143,24 +133,43 @@ Pin pinHere(c10::StorageImpl& storage) {
   if (pointer.get() == nullptr) {
     return nullptr;
   }
-  const bool ordinary = pointer.device().is_cpu() && pointer.get_context() == pointer.get();
-  return ordinary ? shareOwnership(pointer) : borrowOwnership(storage, pointer);
+  return isOrdinary(pointer) ? shareOwnership(pointer) : borrowOwnership(storage, pointer);
 }
+
+// The memory that another storage has now, for as long as this one lives.
+class PinnedStorage final : public c10::StorageImpl {
+ public:
+  PinnedStorage(const c10::Storage& original, Pin pin)
+      : c10::StorageImpl(use_byte_size_t(), static_cast<int64_t>(original.nbytes()),
+                         c10::DataPtr(const_cast<void*>(original.data()), original.device()),
+                         nullptr, false),
+        original_(original),
+        pin_(std::move(pin)) {}
+
+  void release_resources() override {
+    c10::StorageImpl::release_resources();
+    pin_.reset();
+    original_ = {};
+  }
+
+ private:
+  // Memory that its storage does not own may belong to something that the storage keeps alive.
+  c10::Storage original_;
+  Pin pin_;
+};
 
 }  // namespace
 
 Pin (*pinStorage)(c10::StorageImpl& storage) = pinHere;
 
 at::Tensor snapshot(const at::Tensor& tensor) {
-  // Memory that its storage does not own may belong to something that the storage keeps alive.
-  using Held = std::pair<c10::Storage, Pin>;
-  auto held = std::make_unique<Held>(tensor.storage(), pin(tensor));
-  at::Tensor alias = at::for_blob(const_cast<void*>(tensor.const_data_ptr()), tensor.sizes())
-                         .strides(tensor.strides())
-                         .options(at::device(tensor.device()).dtype(tensor.dtype()))
-                         .target_device(tensor.device())
-                         .context(held.release(), [](void* own) { delete static_cast<Held*>(own); })
-                         .make_tensor();
+  at::Tensor alias = at::detail::make_tensor<c10::TensorImpl>(
+      c10::Storage(c10::make_intrusive<PinnedStorage>(tensor.storage(), pin(tensor))),
+      c10::DispatchKeySet(
+          c10::computeDispatchKey(tensor.scalar_type(), at::kStrided, tensor.device())),
+      tensor.dtype());
+  alias.unsafeGetTensorImpl()->set_sizes_and_strides(tensor.sizes(), tensor.strides(),
+                                                     tensor.storage_offset());
   if (tensor.is_conj() || tensor.is_neg()) [[unlikely]] {
     alias._set_conj(tensor.is_conj());
     alias._set_neg(tensor.is_neg());

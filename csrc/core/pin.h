@@ -6,6 +6,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <array>
 #include <memory>
 
 namespace pgx {
@@ -16,10 +17,40 @@ using Pin = std::shared_ptr<void>;
 // Each backend is a library of its own, and all use the function of the first that was loaded.
 extern Pin (*pinStorage)(c10::StorageImpl& storage);
 
+inline bool isOrdinary(const c10::DataPtr& pointer) {
+  return pointer.device().is_cpu() && pointer.get_context() == pointer.get();
+}
+
 // Null for a tensor without plain memory.
 inline Pin pin(const at::Tensor& tensor) {
   return tensor.has_storage() ? pinStorage(*tensor.storage().unsafeGetStorageImpl()) : nullptr;
 }
+
+// Pins ordinary memory that it has seen lately without a lock. One thread uses it at a time.
+class PinCache {
+ public:
+  Pin pin(const at::Tensor& tensor) {
+    if (!tensor.has_storage()) {
+      return nullptr;
+    }
+    c10::StorageImpl& storage = *tensor.storage().unsafeGetStorageImpl();
+    const c10::DataPtr& pointer = storage._mutable_data_ptr_no_checks();
+    if (!isOrdinary(pointer)) {
+      return pinStorage(storage);
+    }
+    // While an entry is alive, its address cannot be that of other memory.
+    auto& [known, weak] = recent_[std::hash<void*>()(pointer.get()) % recent_.size()];
+    Pin found = known == pointer.get() ? weak.lock() : nullptr;
+    if (!found) {
+      known = pointer.get();
+      weak = found = pinStorage(storage);
+    }
+    return found;
+  }
+
+ private:
+  std::array<std::pair<void*, std::weak_ptr<void>>, 31> recent_{};
+};
 
 // A private tensor with the address, shape and strides that this one has now. It holds a pin.
 at::Tensor snapshot(const at::Tensor& tensor);
@@ -30,6 +61,7 @@ class OutputWatch {
   void add(const at::Tensor& output);
   // An output that was only freed does not count, since nobody can read it.
   bool anyMoved() const;
+  void clear() { outputs_.clear(); }
 
  private:
   struct Output {

@@ -27,9 +27,17 @@ class Prepared {
     at::ScalarType dtype;
   };
 
+  struct Given {
+    at::Tensor tensor;
+    Shape shape;
+    const void* context;  // of its memory
+  };
+
   const c10::intrusive_ptr<Backend> backend_;
   Request request_;
-  std::vector<std::pair<at::Tensor, Shape>> shapes_;
+  std::vector<Given> given_;  // one for each of the caller's tensors
+  // A small call that blocks keeps its snapshots for as long as its memory stays where it is.
+  std::optional<Request> snapshotted_;
 };
 
 }  // namespace pgx

@@ -8,6 +8,11 @@ namespace pgx::mpi {
 
 std::exception_ptr Engine::run(const Request& request, Waiter waiter, StreamPosition* position) {
   const auto runAll = [&] {
+    c10::SmallVector<Pin, 2> pins;  // another thread may free the storage of a call that blocks
+    if (!request.snapshotted) {
+      request.forEachTensor(
+          [&](const at::Tensor& tensor) { pins.push_back(pinCache.pin(tensor)); });
+    }
     const StandIns standIns(request, rank);
     for (const Operation& operation : standIns.request().operations) {
       health->check();
@@ -23,24 +28,18 @@ std::exception_ptr Engine::run(const Request& request, Waiter waiter, StreamPosi
   return conduct(request, [&] { position ? position->resume(runAll) : runAll(); });
 }
 
-std::exception_ptr Engine::conduct(const Request& request, c10::function_ref<void()> body) {
-  current = &request;
-  try {
-    body();
-    history->log.end(request.line, Logbook::State::Done);
-    return nullptr;
-  } catch (const Disagreement& error) {
+std::exception_ptr Engine::failCall(const Request& request, const std::exception& error) {
+  if (dynamic_cast<const Disagreement*>(&error) != nullptr) {
     history->log.end(request.line, Logbook::State::Disagreed);
-    return explain(request, error.what());
-  } catch (const std::exception& error) {
-    history->log.end(request.line, Logbook::State::Failed);
-    const std::string cause = history->annotate(error.what(), request.sequence);
-    health->fail(namesCalls ? request.label().in(group) + ": " + cause : cause);
-    if (segment) {
-      segment->leave();
-    }
-    return explain(request, cause);
+    return explain(request.label(), error.what());
   }
+  history->log.end(request.line, Logbook::State::Failed);
+  const std::string cause = history->annotate(error.what(), request.sequence);
+  health->fail(namesCalls ? request.label().in(group) + ": " + cause : cause);
+  if (segment) {
+    segment->leave();
+  }
+  return explain(request.label(), cause);
 }
 
 void Engine::run(const Operation& operation, Timeout timeout, Waiter waiter) {
@@ -81,10 +80,10 @@ void Engine::lookOut(Clock::duration waited) {
   }
 }
 
-std::exception_ptr Engine::explain(const Request& request, const std::string& cause) const {
-  return std::make_exception_ptr(C10_BUILD_ERROR(
-      DistBackendError,
-      namesCalls ? c10::str(backend, ": ", request.label().in(group), ": ", cause) : cause));
+std::exception_ptr Engine::explain(const Label& label, const std::string& cause) const {
+  return std::make_exception_ptr(
+      C10_BUILD_ERROR(DistBackendError,
+                      namesCalls ? c10::str(backend, ": ", label.in(group), ": ", cause) : cause));
 }
 
 }  // namespace pgx::mpi

@@ -2,6 +2,7 @@
 
 #include "core/history.h"
 #include "core/operation.h"
+#include "core/pin.h"
 #include "mpi/stream_position.h"
 #include "shm/segment.h"
 
@@ -12,13 +13,24 @@ struct Engine {
   // Returns the error, if any. Only the holder of the queue may call it.
   std::exception_ptr run(const Request& request, Waiter waiter, StreamPosition* position = nullptr);
   // The same for a request whose work `body` does.
-  std::exception_ptr conduct(const Request& request, c10::function_ref<void()> body);
+  template <typename Body>
+  std::exception_ptr conduct(const Request& request, Body body) {
+    current = &request;
+    try {
+      body();
+      history->log.end(request.line, Logbook::State::Done);
+      return nullptr;
+    } catch (const std::exception& error) {
+      return failCall(request, error);
+    }
+  }
+  std::exception_ptr failCall(const Request& request, const std::exception& error);
   void run(const Operation& operation, Timeout timeout, Waiter waiter);
   // An all-gather that is the same on all ranks, whatever they called.
   void compare(const Collective& collective);
   // In a long wait of the running collective.
   void lookOut(Clock::duration waited);
-  std::exception_ptr explain(const Request& request, const std::string& cause) const;
+  std::exception_ptr explain(const Label& label, const std::string& cause) const;
 
   const int rank;
   const int size;
@@ -33,6 +45,7 @@ struct Engine {
   const std::shared_ptr<Health> health = std::make_shared<Health>();
   std::shared_ptr<Collectives> collectives = nullptr;
   CopyStreams copyStreams{};
+  PinCache pinCache{};
 };
 
 }  // namespace pgx::mpi

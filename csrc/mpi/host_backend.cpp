@@ -34,63 +34,80 @@ class TensorMessage final : public Message {
  public:
   TensorMessage(std::shared_ptr<Engine> engine, const Request& request)
       : engine_(std::move(engine)),
-        line_(request.line),
-        request_(request),
-        buffers_(operation(), engine_->rank, engine_->size),
+        label_(request.label()),
+        memory_(std::in_place, request, *engine_),
         position_(request.kind() == Kind::Recv ? request.device() : c10::kCPU,
                   engine_->copyStreams) {
-    const Signature& signature = operation().signature;
-    sending = signature.kind == Kind::Send;
-    data = sending ? buffers_.inputs()[0] : buffers_.outputs()[0];
-    envelope = {.peer = signature.root,
-                .tag = operation().tag,
+    const Operation& operation = request.operations[0];
+    sending = request.kind() == Kind::Send;
+    data = sending ? memory_->buffers.inputs()[0] : memory_->buffers.outputs()[0];
+    envelope = {.peer = operation.signature.root,
+                .tag = operation.tag,
                 .bytes = data.size(),
-                .dtype = signature.dtype};
+                .dtype = operation.signature.dtype};
     timeout = request.timeout;
+    range_ = request.range;
     engine_->history->log.setWatched(request.line, false);  // it can stay posted for long
   }
 
-  void onWanted() override { engine_->history->log.setWatched(line_, true); }
+  void onWanted() override { engine_->history->log.setWatched(label_.line, true); }
 
  private:
-  const Operation& operation() const { return request_.operations[0]; }
+  struct Memory {
+    Memory(const Request& request, const Engine& engine)
+        : storage(tensorOf(request).storage()),
+          pinned(request.snapshotted ? nullptr : pin(tensorOf(request))),
+          buffers(request.operations[0], engine.rank, engine.size) {}
+
+    static const at::Tensor& tensorOf(const Request& request) {
+      const Operation& operation = request.operations[0];
+      return (request.kind() == Kind::Send ? operation.input : operation.output).tensors[0];
+    }
+
+    c10::Storage storage;
+    Pin pinned;
+    Buffers buffers;
+  };
 
   std::exception_ptr conclude(std::exception_ptr error) override {
     // The memory is let go at the end, however long the handle lives.
-    const auto release = c10::make_scope_exit(
-        [&] { const auto ended = std::pair(std::move(request_), std::move(buffers_)); });
+    const auto release = c10::make_scope_exit([&] {
+      memory_.reset();
+      range_.reset();
+    });
     History& history = *engine_->history;
     try {
       if (error) {
         std::rethrow_exception(error);
       }
-      position_.resume([&] { buffers_.writeBack(); });
-      history.log.end(request_.line, Logbook::State::Done);
+      position_.resume([&] { memory_->buffers.writeBack(); });
+      history.log.end(label_.line, Logbook::State::Done);
       return nullptr;
     } catch (const Disagreement& cause) {
-      history.log.end(request_.line, Logbook::State::Disagreed);
-      return engine_->explain(request_, cause.what());
+      history.log.end(label_.line, Logbook::State::Disagreed);
+      return engine_->explain(label_, cause.what());
     } catch (const std::exception& cause) {
-      history.log.end(request_.line, Logbook::State::Failed);
+      history.log.end(label_.line, Logbook::State::Failed);
       if (engine_->lendsMemory && linked) {
-        buffers_.abandon(operation());
+        new Memory(std::move(*memory_));  // never freed, since the link may still touch it
       }
       return engine_->explain(
-          request_, engine_->health->failed() ? history.annotate(cause.what(), 0) : cause.what());
+          label_, engine_->health->failed() ? history.annotate(cause.what(), 0) : cause.what());
     }
   }
 
   const std::shared_ptr<Engine> engine_;
-  const uint64_t line_;
-  Request request_;
-  Buffers buffers_;
+  const Label label_;
+  std::optional<Memory> memory_;
+  std::shared_ptr<void> range_;
   StreamPosition position_;
 };
 
 }  // namespace
 
 HostBackend::HostBackend(const Setup& setup)
-    : Backend(setup.name, setup.rank, setup.size, setup.timeout, {.runsLater = true}),
+    : Backend(setup.name, setup.rank, setup.size, setup.timeout,
+              {.runsLater = true, .pinsMessages = true}),
       engine_(new Engine{rank_, size_, setup.name, setup.group, setup.lendsMemory,
                          setup.comparesCalls, history()}),
       queue_(std::make_shared<CollectiveQueue>(engine_->health)) {
@@ -135,11 +152,6 @@ Backend::WorkPtr HostBackend::start(const Request& request) {
     auto message = std::make_shared<TensorMessage>(engine_, request);
     messenger_->post(message);
     return c10::make_intrusive<Work>(rank_, request, std::move(message), messenger_, order_->pool);
-  }
-  // Another thread may free the storage of a call that blocks.
-  c10::SmallVector<Pin, 2> pins;
-  if (!request.snapshotted) {
-    request.forEachTensor([&](const at::Tensor& tensor) { pins.push_back(pin(tensor)); });
   }
   std::exception_ptr error;
   if (!needsHandle(request) &&

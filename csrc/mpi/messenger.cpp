@@ -56,8 +56,8 @@ void Messenger::post(const std::shared_ptr<Message>& message) {
     health_->check();
     if (message->sending) {
       Peer& peer = peers_[message->envelope.peer];
-      peer.waiting.push_back(message.get());
-      offerWaiting(peer);
+      peer.waiting.empty() && hasCredit(peer) ? offer(peer, *message)
+                                              : peer.waiting.push_back(message.get());
     } else {
       postReceive(*message);
     }
@@ -190,13 +190,17 @@ void Messenger::driveUntil(c10::function_ref<bool()> done, Message* awaited) {
 }
 
 void Messenger::offerWaiting(Peer& peer) {
-  while (!peer.waiting.empty() && (peer.unanswered < 2 * credit_ || peer.overdrawn)) {
+  while (!peer.waiting.empty() && hasCredit(peer)) {
     Message& send = *peer.waiting.front();
     peer.waiting.pop_front();
-    peer.unanswered += shareOfWindow(send.envelope);
-    send.linked = true;
-    link_->offer(send);
+    offer(peer, send);
   }
+}
+
+void Messenger::offer(Peer& peer, Message& send) {
+  peer.unanswered += shareOfWindow(send.envelope);
+  send.linked = true;
+  link_->offer(send);
 }
 
 // A peer that has next to nothing held here is not the cause, and goes on.

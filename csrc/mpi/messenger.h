@@ -56,6 +56,8 @@ class Messenger final : public Driver, public SlowWaits::Listener, private Link:
   // `awaited` is null for the helper.
   void driveUntil(c10::function_ref<bool()> done, Message* awaited);
   bool poll();
+  bool hasCredit(const Peer& peer) const { return peer.unanswered < 2 * credit_ || peer.overdrawn; }
+  void offer(Peer& peer, Message& send);
   void offerWaiting(Peer& peer);
   void grantCredit();
   bool isStarved(int peer) const { return peers_[peer].owed >= 2 * credit_; }

@@ -69,6 +69,24 @@ def test_an_input_is_read_as_it_was_at_the_call(device, rank, change, prepared):
     assert torch.cat(kept).unique().tolist() == [-1]
 
 
+@pytest.mark.parametrize("move", ["freed and allocated", "shared", "cloned lazily"])
+def test_a_prepared_call_follows_a_storage_that_moves_between_starts(device, move):
+    tensor = torch.ones(64, device=device)
+    call = prepare(dist.all_reduce, tensor)
+    call()
+    copy = (
+        torch._lazy_clone(tensor) if move == "cloned lazily" and tensor.is_cpu else tensor.clone()
+    )
+    if move == "freed and allocated":
+        tensor.untyped_storage().resize_(0)
+        tensor.untyped_storage().resize_(copy.nbytes)
+        tensor.copy_(copy)
+    elif move == "shared" and tensor.is_cpu:
+        tensor.share_memory_()
+    call()
+    assert (tensor.tolist(), copy.tolist()) == ([n() ** 2] * 64, [n()] * 64)
+
+
 @pytest.mark.parametrize("change", ["shrunk", "replaced", "transposed"])
 @pytest.mark.parametrize("stride", [1, 2])
 def test_a_result_goes_where_the_output_was_at_the_call(device, rank, change, stride):
