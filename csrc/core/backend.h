@@ -125,7 +125,7 @@ class Backend : public c10d::Backend {
   // What a coalescing block has collected: the calls, or their handles if each started at once.
   struct Block {
     Request batch;
-    std::vector<WorkPtr> works;
+    std::vector<WorkPtr> works;  // one for each call of the block
     std::shared_ptr<MessageBatch> messages;
     std::exception_ptr error;
     bool captures = false;

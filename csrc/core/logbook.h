@@ -109,8 +109,8 @@ class Logbook {
   const int rank_;
   std::unique_ptr<Page> private_;
   Page* own_;
-  std::vector<int> neighbours_;
-  std::vector<int> readable_;
+  std::vector<int> neighbours_;  // the ranks of this host
+  std::vector<int> readable_;    // some of those
   std::atomic<bool> left_{false};
 
   std::mutex mutex_;

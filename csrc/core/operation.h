@@ -72,8 +72,8 @@ struct Request {
     int tensor;
   };
 
-  c10::SmallVector<Operation, 1> operations;
-  std::vector<OutputIndex> overlapped;  // see Note [Overlap]; in the order of writing
+  c10::SmallVector<Operation, 1> operations;  // as many as the caller listed
+  std::vector<OutputIndex> overlapped;        // see Note [Overlap]; in the order of writing
   Timeout timeout{0};
   bool timeoutGiven = false;  // by the call, and not by its group
   bool listedByRank =

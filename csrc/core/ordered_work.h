@@ -41,7 +41,7 @@ class OrderedWork final : public c10d::Work {
   void awaitFuture();
 
   const std::shared_ptr<CallOrder> order_;
-  const std::vector<at::Tensor> results_;
+  const std::vector<at::Tensor> results_;  // the outputs of one call
   const std::string backend_;
   const Kind kind_;
   const ForkGuard fork_;

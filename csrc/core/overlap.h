@@ -62,7 +62,7 @@ class StandIns {
 
   const Request* given_;
   std::unique_ptr<Request> replaced_;
-  std::vector<std::pair<at::Tensor, at::Tensor>> writeBacks_;
+  std::vector<std::pair<at::Tensor, at::Tensor>> writeBacks_;  // at most one for each output
 };
 
 }  // namespace pgx

@@ -69,7 +69,7 @@ class OutputWatch {
     const void* address;
     Pin pin;  // or the storage could get the same address again
   };
-  c10::SmallVector<Output, 1> outputs_;
+  c10::SmallVector<Output, 1> outputs_;  // those of one call
 };
 
 }  // namespace pgx

@@ -99,7 +99,7 @@ class JoinedWork final : public c10d::Work {
     }
   }
 
-  const std::vector<c10::intrusive_ptr<c10d::Work>> works_;
+  const std::vector<c10::intrusive_ptr<c10d::Work>> works_;  // those of one block
   const std::function<void()> finish_;
   std::once_flag finished_;
 };

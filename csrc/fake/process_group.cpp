@@ -62,7 +62,7 @@ class DoneWork final : public c10d::Work {
     return c10::impl::VirtualGuardImpl(device_.type()).getStream(device_);
   }
 
-  const std::vector<at::Tensor> results_;
+  const std::vector<at::Tensor> results_;  // the outputs of one call
   const uint64_t sequence_;
   const c10::Device device_;
   int source_;

@@ -18,7 +18,7 @@ namespace pgx::mpi {
 class MpiCollectives final : public Collectives {
  public:
   struct Setup {
-    std::vector<int> mpiRanks;
+    std::vector<int> mpiRanks;  // by rank
     int tag;
     int rank;
     std::vector<int> hostOf;                // as for Placement; empty on one host

@@ -25,7 +25,7 @@ class CopyStreams {
 
  private:
   std::mutex mutex_;
-  std::unordered_map<c10::Device, c10::Stream> streams_;
+  std::unordered_map<c10::Device, c10::Stream> streams_;  // one for each device
 };
 
 // The point that the caller's stream had reached at a call whose copies are made later, perhaps by

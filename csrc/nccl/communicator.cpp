@@ -100,6 +100,10 @@ bool Communicator::sharesWithChild(bool shrinking) const {
 void Communicator::shareFate(Communicator& child, std::weak_ptr<Health> own,
                              std::weak_ptr<Health> childs) {
   const std::lock_guard lock(family_->mutex);
+  // A group is listed once, and only for as long as it lives.
+  std::erase_if(family_->groups, [&](const std::weak_ptr<Health>& group) {
+    return group.expired() || group.lock() == own.lock();
+  });
   family_->groups.insert(family_->groups.end(), {std::move(own), std::move(childs)});
   child.family_ = family_;
 }

@@ -65,7 +65,7 @@ class Communicator {
  private:
   struct Family {
     std::mutex mutex;
-    std::vector<std::weak_ptr<Health>> groups;
+    std::vector<std::weak_ptr<Health>> groups;  // one for each live group that shares resources
   };
 
   std::unique_lock<std::timed_mutex> enter();
@@ -83,7 +83,7 @@ class Communicator {
   std::timed_mutex mutex_;  // held inside NCCL, which takes one thread at a time
   ncclComm_t handle_ = nullptr;
   ncclComm_t offspring_ = nullptr;  // a member, because NCCL writes it from a thread of its own
-  std::map<uintptr_t, void*> registrations_;
+  std::map<uintptr_t, void*> registrations_;  // one for each registered segment
 };
 
 }  // namespace pgx::nccl

@@ -39,7 +39,7 @@ class StreamWork final : public c10d::Work {
   // Whether the graph that holds the operation is complete, so that its event means nothing.
   bool captureEnded() const;
 
-  const std::vector<at::Tensor> results_;
+  const std::vector<at::Tensor> results_;  // the outputs of one call
   const at::Tensor token_;
   const Lane::Launch launch_;
   const std::shared_ptr<const Lane> lane_;

@@ -79,7 +79,7 @@ class HostCollectives final : public Collectives {
 
   const std::shared_ptr<Segment> segment_;
   Health& health_;
-  const std::vector<int> ranks_;
+  const std::vector<int> ranks_;  // at most those of this host
   const Wait wait_;
   const int rank_;
   const int size_;
