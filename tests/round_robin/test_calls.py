@@ -229,9 +229,11 @@ def test_a_handle_that_never_completes_keeps_no_later_tensor_alive():
     dist.reduce_scatter_single(torch.ones(1), torch.ones(3), group=group, async_op=True)
     for _ in range(30):
         storages.append(StorageWeakRef((tensor := torch.ones(9)).untyped_storage()))
-        work = dist.all_reduce(tensor, group=group, async_op=True)
-        while not work.is_completed():
-            pass
+        # One for each child. Its earlier calls have then ended, and need their tensors no more.
+        for each in (torch.ones(9), tensor):
+            work = dist.all_reduce(each, group=group, async_op=True)
+            while not work.is_completed():
+                pass
         dist.all_reduce(tensor, group=group, async_op=True)
     assert sum(not each.expired() for each in storages) < 10
     dist.barrier(group)
