@@ -12,7 +12,8 @@ class WholeGroup final : public c10d::ProcessGroup {
                                                       : ProcessGroup::getBackendName();
   }
 
-  void setSequenceNumberForGroup() override { getDefaultBackend()->setSequenceNumberForGroup(); }
+  // Not marked as an override, since torch 2.14 has no such method.
+  void setSequenceNumberForGroup() { getDefaultBackend()->setSequenceNumberForGroup(); }
   uint64_t getSequenceNumberForGroup() override {
     return getDefaultBackend()->getSequenceNumberForGroup();
   }
