@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,23 +20,17 @@ MOST_GROWTH = 2.0
 Start = Callable[[list[torch.Tensor], Any], list[Any]]
 
 
-def receives_first(tensors: list[torch.Tensor], group: Any) -> list[Any]:
-    """The messages come in the reverse of the order in which their receives were posted."""
-    works = []
-    if dist.get_rank() == 0:
-        works = [dist.irecv(each, 1, group, tag) for tag, each in enumerate(tensors)]
+def messages(early: int, tensors: list[torch.Tensor], group: Any) -> list[Any]:
+    """Rank 1 sends to rank 0. Rank `early` posts first, and the other in the reverse order."""
+    rank = dist.get_rank()
+    call: Callable[..., Any] = dist.isend if rank == 1 else dist.irecv
+    tags = range(len(tensors))
+    works = [call(tensors[tag], 1 - rank, group, tag) for tag in tags] if rank == early else []
     dist.barrier()
-    tags = reversed(range(len(tensors)))
-    return works or [dist.isend(tensors[tag], 0, group, tag) for tag in tags]
+    return works or [call(tensors[tag], 1 - rank, group, tag) for tag in reversed(tags)]
 
 
-def sends_first(tensors: list[torch.Tensor], group: Any) -> list[Any]:
-    works = []
-    if dist.get_rank() == 1:
-        works = [dist.isend(each, 0, group, tag) for tag, each in enumerate(tensors)]
-    dist.barrier()
-    tags = reversed(range(len(tensors)))
-    return works or [dist.irecv(tensors[tag], 1, group, tag) for tag in tags]
+receives_first, sends_first = partial(messages, 0), partial(messages, 1)
 
 
 def all_reduces(tensors: list[torch.Tensor], group: Any) -> list[Any]:
